@@ -1,0 +1,1 @@
+//! The gRPC protocol of pcie-agent, and its client.

@@ -1,0 +1,1 @@
+//! The daemon that owns a node's PCIe passthrough devices.

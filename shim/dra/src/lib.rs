@@ -1,0 +1,1 @@
+//! Serves pcie-agent's pools through Dynamic Resource Allocation.

@@ -1,0 +1,1 @@
+//! Serves pcie-agent's pools to the kubelet as device plugins.

@@ -1,0 +1,1 @@
+//! A fake kernel and a model kubelet, and the tests that run on them.

@@ -1,0 +1,1 @@
+//! The kernel's PCI, IOMMU and VFIO interfaces as typed calls.
