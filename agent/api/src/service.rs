@@ -1,0 +1,58 @@
+//! What the project's daemons share as systemd services. No part of the protocol.
+
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+/// Logs to journald under systemd, else to stderr. `PCIE_LOG` names the level.
+pub fn init_logging() {
+    let level = std::env::var("PCIE_LOG").ok().and_then(|level| level.parse().ok());
+    let ours = tracing_subscriber::filter::Targets::new()
+        .with_default(LevelFilter::WARN)
+        .with_target("pcie", level.unwrap_or(LevelFilter::INFO));
+    let journal = std::env::var_os("JOURNAL_STREAM").and_then(|_| tracing_journald::layer().ok());
+    let stderr = journal
+        .is_none()
+        .then(|| tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr));
+    // Fails only where a logger is set already, as in a test.
+    let _ = tracing_subscriber::registry().with(ours).with(journal).with(stderr).try_init();
+}
+
+pub fn notify_ready() {
+    notify(NotifyState::Ready);
+}
+
+/// Asks systemd for that much more time to start.
+pub fn extend_start(by: Duration) {
+    notify(NotifyState::ExtendTimeoutUsec(u32::try_from(by.as_micros()).unwrap_or(u32::MAX)));
+}
+
+/// Feeds systemd's watchdog, if there is one, each time that `alive` completes. Never returns.
+pub async fn feed_watchdog(mut alive: impl AsyncFnMut()) {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+    loop {
+        alive().await;
+        notify(NotifyState::Watchdog);
+        tokio::time::sleep(limit / 3).await;
+    }
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// An error and its causes, on one line.
+pub fn chain(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()).map(ToString::to_string) {
+        if !text.ends_with(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
