@@ -1,1 +1,31 @@
-//! The kernel's PCI, IOMMU and VFIO interfaces as typed calls.
+//! The kernel's PCI, IOMMU and VFIO interfaces as typed calls. No policy.
+//!
+//! Reads that can neither block nor change anything are files under a [`Root`]. All else goes
+//! through a [`Kernel`]: whatever changes a device or takes its lock is a serialisable [`Op`], so
+//! that a caller can run it in a process that it can abandon.
+//!
+//! This crate serves the programs of its workspace, and is no public interface.
+#![doc(hidden)]
+
+mod attached;
+mod disks;
+mod function;
+mod health;
+mod ids;
+mod kernel;
+mod linux;
+mod op;
+mod process;
+mod root;
+mod variant;
+
+pub use attached::Netdev;
+pub use disks::{Disk, DiskUse};
+pub use function::{Function, Owner, Pf, Vf};
+pub use health::Vitals;
+pub use ids::{Address, Class, DeviceId, Driver, GroupId, Mac, Node, ParseError};
+pub use kernel::{Event, Handle, Kernel, Link, LinkUse, Network};
+pub use linux::{Linux, limit_heap_arenas, trim_heap};
+pub use op::{Bar, LinkState, Op, OpError, Probe, ProbedFunction, Reply, VfSettings};
+pub use root::Root;
+pub use variant::Aliases;

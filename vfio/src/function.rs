@@ -1,0 +1,325 @@
+//! One PCI function, from the attributes that can be read without its device lock.
+//!
+//! `driver_override`, `sriov_numvfs` and `uevent` are never read here: they hang behind a blocked
+//! unbind, and holding the lock can fail the first open of a starting VM.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::hex;
+use crate::root::{Folder, link, names, text};
+use crate::{Address, Class, DeviceId, Driver, GroupId, Node, Root};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Function {
+    pub address: Address,
+    /// Differs once the function has been removed and added again.
+    pub incarnation: u64,
+    /// Unset if its IDs or its class could not be read.
+    pub readable: bool,
+    pub id: DeviceId,
+    pub subsystem: DeviceId,
+    pub class: Class,
+    /// The PCIe Device Serial Number.
+    pub serial: Option<u64>,
+    pub numa: Option<u32>,
+    /// The root bus, such as `pci0000:00`.
+    pub root_bus: Arc<str>,
+    /// From the root bus down.
+    pub bridges: Arc<[Address]>,
+    pub group: Option<GroupId>,
+    /// Its group is one that VFIO made up, with no IOMMU behind it.
+    pub no_iommu: bool,
+    /// The firmware demands a 1:1 mapping in its group: it binds, and then no VM can use it.
+    pub direct_region: bool,
+    pub boot_display: bool,
+    pub can_reset: bool,
+    pub pf: Option<Pf>,
+    pub vf: Option<Vf>,
+    pub driver: Option<Driver>,
+    /// The owner of its group's node, if it is on VFIO and the node exists.
+    pub node: Option<Owner>,
+    /// The N of `/dev/vfio/devices/vfioN`, on kernels with iommufd.
+    pub cdev: Option<u32>,
+    /// vfio-pci adds one while the device is open. Host drivers may leave some behind.
+    pub enabled: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pf {
+    pub max_vfs: u16,
+    pub autoprobe: bool,
+    /// By index.
+    pub vfs: Vec<Address>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vf {
+    pub parent: Address,
+    pub index: u16,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Function {
+    /// A function of which nothing but the address is known.
+    pub fn unreadable(address: Address) -> Self {
+        Self {
+            address,
+            incarnation: 0,
+            readable: false,
+            id: DeviceId::default(),
+            subsystem: DeviceId::default(),
+            class: Class::default(),
+            serial: None,
+            numa: None,
+            root_bus: format!("pci{:04x}:00", address.domain).into(),
+            bridges: Arc::default(),
+            group: None,
+            no_iommu: false,
+            direct_region: false,
+            boot_display: false,
+            can_reset: false,
+            pf: None,
+            vf: None,
+            driver: None,
+            node: None,
+            cdev: None,
+            enabled: 0,
+        }
+    }
+
+    pub fn on_vfio(&self) -> bool {
+        self.driver.as_ref().is_some_and(Driver::is_vfio)
+    }
+
+    pub fn cdev_node(&self) -> Option<String> {
+        self.cdev.map(|number| format!("/dev/vfio/devices/vfio{number}"))
+    }
+}
+
+pub(crate) type Functions = BTreeMap<Address, Arc<Function>>;
+
+impl Root {
+    /// Every function. One in `known` is read again only if it was replaced or is `stale`.
+    pub fn scan(&self, known: &Functions, stale: impl Fn(&Function) -> bool) -> io::Result<Functions> {
+        let mut listed = BTreeMap::new();
+        for entry in std::fs::read_dir(self.join("sys/bus/pci/devices"))? {
+            let entry = entry?;
+            if let Some(address) = entry.file_name().to_str().and_then(|name| name.parse::<Address>().ok()) {
+                listed.insert(address, entry.ino());
+            }
+        }
+        // A PF lists its VFs, so it is out of date when any function has come or gone.
+        let same_set = listed.keys().eq(known.keys());
+        let iommufd = self.has_iommufd();
+        let mut found = Functions::new();
+        // A VF's address follows its PF's, so its index is known by the time that it is read.
+        let mut vfs = BTreeMap::new();
+        for (address, incarnation) in listed {
+            let before = known.get(&address).filter(|before| before.incarnation == incarnation);
+            let vf = vfs.get(&address).copied();
+            let current = |before: &&Arc<Function>| {
+                !stale(before) && before.vf == vf && (same_set || before.pf.is_none())
+            };
+            let function = before.filter(current).cloned().unwrap_or_else(|| {
+                let vf = vf.and_then(|vf: Vf| Some((vf, &**found.get(&vf.parent)?)));
+                let function = self.read(address, incarnation, vf, before.map(|f| &**f), iommufd);
+                before.filter(|before| ***before == function).cloned().unwrap_or_else(|| Arc::new(function))
+            });
+            for (index, vf) in (0..).zip(function.pf.iter().flat_map(|pf| &pf.vfs)) {
+                vfs.insert(*vf, Vf { parent: address, index });
+            }
+            found.insert(address, function);
+        }
+        Ok(found)
+    }
+
+    fn read(
+        &self,
+        address: Address,
+        incarnation: u64,
+        vf: Option<(Vf, &Function)>,
+        before: Option<&Function>,
+        iommufd: bool,
+    ) -> Function {
+        let path = self.device(address);
+        let mut function =
+            Function { incarnation, vf: vf.map(|(vf, _)| vf), ..Function::unreadable(address) };
+        let Ok(folder) = Folder::open(&path) else { return function };
+        // One read in place of five, where there are thousands.
+        let ids = vf.and_then(|_| folder.read("modalias", parse_modalias)).or_else(|| read_ids(&folder));
+        if let Some((id, subsystem, class)) = ids {
+            function = Function { readable: true, id, subsystem, class, ..function };
+        }
+        function.numa = folder.number("numa_node");
+        function.group = folder.target("iommu_group").map(GroupId);
+        function.can_reset = folder.has("reset");
+        function.driver = folder.target("driver");
+        function.enabled = folder.number("enable").unwrap_or(0);
+        if let Some(group) = function.group.filter(|_| function.on_vfio()) {
+            let node = std::fs::metadata(self.join(group.node())).ok();
+            function.node = node.map(|node| Owner { uid: node.uid(), gid: node.gid() });
+            function.cdev = iommufd.then(|| self.cdev(address)).flatten().map(|(number, _)| number);
+        }
+        if vf.is_none() || function.node.is_none() {
+            function.no_iommu =
+                folder.read("iommu_group/name", |name| Some(name == "vfio-noiommu")) == Some(true);
+        }
+        if let Some((_, parent)) = vf {
+            (function.root_bus, function.bridges) = (parent.root_bus.clone(), parent.bridges.clone());
+            return function;
+        }
+        let target = link(&path).unwrap_or_default();
+        if let Some(bus) = target.split('/').find(|part| part.starts_with("pci") && part.contains(':')) {
+            function.root_bus = bus.into();
+        }
+        let above = target.split('/').filter_map(|part| part.parse().ok());
+        function.bridges = above.filter(|bridge| *bridge != address).collect();
+        function.boot_display = folder.number("boot_vga") == Some(1);
+        let direct = |regions: &str| Some(regions.lines().any(|line| line.ends_with(" direct")));
+        function.direct_region = folder.read("iommu_group/reserved_regions", direct) == Some(true);
+        // Reading config space wakes a device, so a sleeping one keeps the serial that it had.
+        function.serial = match before {
+            Some(before) if before.serial.is_some() || asleep(&folder) => before.serial,
+            _ if function.class.is_bridge() => None,
+            _ => serial_number(&folder),
+        };
+        function.pf = folder.number("sriov_totalvfs").filter(|max| *max > 0).map(|max_vfs| Pf {
+            max_vfs,
+            autoprobe: folder.number("sriov_drivers_autoprobe") != Some(0),
+            vfs: read_vfs(&folder),
+        });
+        function
+    }
+
+    pub fn driver_of(&self, address: Address) -> Option<Driver> {
+        Folder::open(&self.device(address)).ok()?.target("driver")
+    }
+
+    /// The current value of [`Function::enabled`]; none if the function is gone.
+    pub fn enabled(&self, address: Address) -> Option<u32> {
+        Some(Folder::open(&self.device(address)).ok()?.number("enable").unwrap_or(0))
+    }
+
+    pub fn vfs_of(&self, pf: Address) -> Vec<Address> {
+        Folder::open(&self.device(pf)).map(|folder| read_vfs(&folder)).unwrap_or_default()
+    }
+
+    /// The nodes through which a process can hold this function on VFIO.
+    pub fn vfio_nodes(&self, function: &Function) -> Vec<Node> {
+        let group = function.group.and_then(|group| text(&self.join(format!("sys/class/vfio/{group}/dev"))));
+        let group = group.and_then(|numbers| Node::parse(false, &numbers));
+        group.into_iter().chain(self.cdev(function.address).map(|(_, node)| node)).collect()
+    }
+
+    fn cdev(&self, address: Address) -> Option<(u32, Node)> {
+        let folder = self.device(address).join("vfio-dev");
+        let name = names(&folder).pop()?;
+        let node = Node::parse(false, &text(&folder.join(&name).join("dev"))?)?;
+        Some((name.strip_prefix("vfio")?.parse().ok()?, node))
+    }
+
+    pub fn has_iommufd(&self) -> bool {
+        self.join("dev/iommu").exists()
+    }
+
+    /// Physical slot names, by the address of function 0 of the card in each.
+    pub fn slots(&self) -> BTreeMap<Address, String> {
+        let folder = self.join("sys/bus/pci/slots");
+        let slot = |name: String| {
+            let at = text(&folder.join(&name).join("address"))?;
+            let address = format!("{at}.0").parse().or_else(|_| format!("{at}:00.0").parse()).ok()?;
+            Some((address, name))
+        };
+        names(&folder).into_iter().filter_map(slot).collect()
+    }
+}
+
+fn read_vfs(folder: &Folder) -> Vec<Address> {
+    (0..).map_while(|index| folder.target(&format!("virtfn{index}"))).collect()
+}
+
+pub(crate) fn asleep(folder: &Folder) -> bool {
+    folder.read("power/runtime_status", |status| Some(status.starts_with("suspend"))) == Some(true)
+        || folder.read("power_state", |state| Some(state.starts_with("D3"))) == Some(true)
+}
+
+fn read_ids(folder: &Folder) -> Option<(DeviceId, DeviceId, Class)> {
+    let id = |vendor, device| {
+        Some(DeviceId {
+            vendor: folder.read(vendor, DeviceId::part)?,
+            device: folder.read(device, DeviceId::part)?,
+        })
+    };
+    let class = Class(folder.read("class", |class| hex(class, 6))?);
+    Some((id("vendor", "device")?, id("subsystem_vendor", "subsystem_device").unwrap_or_default(), class))
+}
+
+/// `pci:v00008086d000010CAsv00008086sd0000A03Cbc02sc00i00`
+fn parse_modalias(text: &str) -> Option<(DeviceId, DeviceId, Class)> {
+    let part = |at: usize| DeviceId::part(text.get(at..at + 4)?);
+    let byte = |at: usize| hex::<u32>(text.get(at..at + 2)?, 2);
+    Some((
+        DeviceId { vendor: part(9)?, device: part(18)? },
+        DeviceId { vendor: part(28)?, device: part(38)? },
+        Class(byte(44)? << 16 | byte(48)? << 8 | byte(51)?),
+    ))
+}
+
+/// Walks the extended capabilities, a word at a time: each word read is a bus transaction.
+fn serial_number(folder: &Folder) -> Option<u64> {
+    const SERIAL_NUMBER: u32 = 3;
+    let config = folder.file("config")?;
+    let word = |at: u32| {
+        let mut bytes = [0; 4];
+        config.read_exact_at(&mut bytes, at.into()).ok().map(|()| u32::from_le_bytes(bytes))
+    };
+    let mut at = 0x100;
+    // A list that loops ends here.
+    for _ in 0..480 {
+        let header = word(at)?;
+        if header & 0xffff == SERIAL_NUMBER {
+            let serial = u64::from(word(at + 8)?) << 32 | u64::from(word(at + 4)?);
+            return Some(serial).filter(|serial| !matches!(*serial, 0 | u64::MAX));
+        }
+        at = Some(header >> 20 & !3).filter(|next| *next >= 0x100 && header != u32::MAX)?;
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_modalias_gives_ids_and_class() {
+        let (id, subsystem, class) =
+            parse_modalias("pci:v00008086d000010CAsv000015D9sd0000A03Cbc01sc08i02").unwrap();
+        assert_eq!(format!("{id} {subsystem} {class}"), "8086:10ca 15d9:a03c 010802");
+        assert_eq!(parse_modalias("pci:v0000"), None);
+    }
+
+    #[test]
+    fn the_serial_is_found_down_the_capability_list_and_a_loop_ends() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = |second_header: u32| {
+            let mut config = vec![0; 4096];
+            config[0x100..0x104].copy_from_slice(&0x1401_0001_u32.to_le_bytes());
+            config[0x140..0x144].copy_from_slice(&second_header.to_le_bytes());
+            config[0x144..0x14c].copy_from_slice(&0x5254_00ff_ff12_3456_u64.to_le_bytes());
+            std::fs::write(folder.path().join("config"), config).unwrap();
+            serial_number(&Folder::open(folder.path()).unwrap())
+        };
+        assert_eq!(read(0x0001_0003), Some(0x5254_00ff_ff12_3456));
+        assert_eq!(read(0x1001_0002), None);
+    }
+}

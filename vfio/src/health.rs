@@ -1,0 +1,36 @@
+//! Signs of life, read without opening a device, taking its lock or waking it.
+
+use std::os::unix::fs::FileExt;
+
+use crate::function::asleep;
+use crate::root::{Folder, text};
+use crate::{Address, Root};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Vitals {
+    /// Its config space reads as all ones.
+    pub dead: bool,
+    /// Uncorrectable AER errors, fatal or not, since it was added.
+    pub errors: u64,
+}
+
+impl Root {
+    pub fn vitals(&self, address: Address) -> Vitals {
+        let Ok(folder) = Folder::open(&self.device(address)) else { return Vitals::default() };
+        let total = |counters: &str| {
+            counters.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse::<u64>().ok()
+        };
+        let errors =
+            ["aer_dev_nonfatal", "aer_dev_fatal"].iter().filter_map(|name| folder.read(name, total)).sum();
+        // The command and status word, since the vendor ID of a healthy VF reads as all ones too.
+        let mut word = [0; 4];
+        let read = !asleep(&folder)
+            && folder.file("config").is_some_and(|file| file.read_exact_at(&mut word, 4).is_ok());
+        Vitals { dead: read && word == [0xff; 4], errors }
+    }
+
+    /// An interface that is down has none.
+    pub fn has_carrier(&self, interface: &str) -> bool {
+        text(&self.join("sys/class/net").join(interface).join("carrier")).as_deref() == Some("1")
+    }
+}

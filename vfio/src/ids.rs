@@ -1,0 +1,301 @@
+//! The names of things, each parsed as people and tools write it.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not {expected}")]
+pub struct ParseError {
+    text: String,
+    expected: &'static str,
+}
+
+impl ParseError {
+    fn new(text: &str, expected: &'static str) -> Self {
+        Self { text: text.to_owned(), expected }
+    }
+}
+
+/// One to `digits` hex digits, with or without `0x`.
+pub(crate) fn hex<T: TryFrom<u32>>(text: &str, digits: usize) -> Option<T> {
+    let text = text.trim();
+    let text = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")).unwrap_or(text);
+    let valid = text.len() <= digits && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    u32::from_str_radix(text, 16).ok().filter(|_| valid)?.try_into().ok()
+}
+
+macro_rules! stored_as_text {
+    ($($name:ty),*) => {$(
+        impl Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+    )*};
+}
+
+stored_as_text!(Address, DeviceId, Driver, Mac);
+
+/// The address of a PCI function. Domains behind a VMD controller have five digits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
+}
+
+impl Address {
+    /// Functions of one card share all but the function number.
+    pub fn same_card(self, other: Self) -> bool {
+        (self.domain, self.bus, self.device) == (other.domain, other.bus, other.device)
+    }
+
+    /// The function that a sysfs path lies under.
+    pub(crate) fn owning(path: &str) -> Option<Self> {
+        path.rsplit('/').find_map(|part| part.parse().ok())
+    }
+}
+
+impl FromStr for Address {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let parse = || {
+            let (rest, function) = text.rsplit_once('.')?;
+            let (rest, device) = rest.rsplit_once(':')?;
+            let (domain, bus) = rest.rsplit_once(':')?;
+            Some(Self {
+                domain: hex(domain, 8)?,
+                bus: hex(bus, 2)?,
+                device: hex(device, 2).filter(|device| *device < 32)?,
+                function: hex(function, 1).filter(|function| *function < 8)?,
+            })
+        };
+        parse().ok_or_else(|| {
+            ParseError::new(text, "a PCI address such as 0000:3b:00.0 (device up to 1f, function up to 7)")
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId {
+    pub vendor: u16,
+    pub device: u16,
+}
+
+impl DeviceId {
+    /// One half of an ID.
+    pub fn part(text: &str) -> Option<u16> {
+        hex(text, 4)
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        text.split_once(':')
+            .and_then(|(vendor, device)| {
+                Some(Self { vendor: Self::part(vendor)?, device: Self::part(device)? })
+            })
+            .ok_or_else(|| ParseError::new(text, "a vendor:device pair such as 10de:2330"))
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:04x}", self.vendor, self.device)
+    }
+}
+
+/// Base class, subclass and programming interface.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Class(pub u32);
+
+impl Class {
+    pub fn is_network(self) -> bool {
+        self.0 >> 16 == 0x02
+    }
+
+    /// Host, ISA, PCI and CardBus bridges. Other devices of the bridge class, such as NVSwitch and
+    /// non-transparent bridges, are endpoints.
+    pub fn is_bridge(self) -> bool {
+        matches!(self.0 >> 8, 0x0600..=0x0607 | 0x0609)
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:06x}", self.0)
+    }
+}
+
+/// An IOMMU group's number. It changes with reboots and with new VFs, so it is never stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct GroupId(pub u32);
+
+impl GroupId {
+    pub fn node(self) -> String {
+        format!("/dev/vfio/{self}")
+    }
+}
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A driver's name, safe as one part of a path.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Driver(Arc<str>);
+
+impl Driver {
+    pub fn vfio_pci() -> Self {
+        Self("vfio-pci".into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// vfio-pci or one of its variants, all of which have the word in their name.
+    pub fn is_vfio(&self) -> bool {
+        self.0.contains("vfio")
+    }
+
+    /// Whether VFIO can use a group with a member on this driver. The kernel does not show its
+    /// `driver_managed_dma` flag, so this lists the drivers that set it.
+    pub fn shares_group(&self) -> bool {
+        self.is_vfio() || matches!(&*self.0, "pci-stub" | "pcieport")
+    }
+}
+
+impl FromStr for Driver {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let valid = !matches!(text, "" | "." | "..") && !text.contains(|c: char| c == '/' || c.is_control());
+        valid
+            .then(|| Self(text.into()))
+            .ok_or_else(|| ParseError::new(text, "a driver name such as vfio-pci"))
+    }
+}
+
+impl fmt::Display for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Mac(pub [u8; 6]);
+
+impl FromStr for Mac {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let bytes: Option<Vec<u8>> = text.split([':', '-']).map(|byte| hex(byte, 2)).collect();
+        bytes
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(Self)
+            .ok_or_else(|| ParseError::new(text, "a MAC address such as 02:00:00:00:00:01"))
+    }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [a, b, c, d, e, g] = self.0;
+        write!(f, "{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{g:02x}")
+    }
+}
+
+/// A device node by its numbers, since a container's node is another file with another path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Node {
+    pub block: bool,
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl Node {
+    /// From the `MAJOR:MINOR` of a sysfs `dev` file.
+    pub(crate) fn parse(block: bool, text: &str) -> Option<Self> {
+        let (major, minor) = text.split_once(':')?;
+        Some(Self { block, major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn an_address_out_of_range_or_without_a_domain_is_refused() {
+        for text in ["0000:00:20.0", "0000:00:00.8", "0000:100:00.0", "3b:00.0", "0000:+b:00.0", "pci0000:00"]
+        {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_path_belongs_to_its_last_function() {
+        let path = "../../devices/pci0000:00/0000:00:0e.0/pci10000:e0/10000:e1:00.0/nvme/nvme0/nvme0n1";
+        assert_eq!(Address::owning(path).unwrap().to_string(), "10000:e1:00.0");
+        assert_eq!(Address::owning("../../devices/virtual/net/lo"), None);
+    }
+
+    #[test]
+    fn a_driver_name_cannot_leave_its_folder() {
+        for text in ["", "..", "../bind", "a\nb"] {
+            assert!(text.parse::<Driver>().is_err(), "{text:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn names_read_back_in_either_case(
+            domain: u32, bus: u8, device in 0..32u8, function in 0..8u8, id: (u16, u16), mac: [u8; 6],
+        ) {
+            let address = Address { domain, bus, device, function };
+            prop_assert_eq!(address.to_string().to_uppercase().parse(), Ok(address));
+            let id = DeviceId { vendor: id.0, device: id.1 };
+            prop_assert_eq!(format!("0x{:X} : 0X{:x}", id.vendor, id.device).parse(), Ok(id));
+            prop_assert_eq!(Mac(mac).to_string().replace(':', "-").parse(), Ok(Mac(mac)));
+        }
+
+        #[test]
+        fn what_parses_as_an_address_prints_as_one(text in "[0-9a-gxX é+]{0,5}:[0-9a-f]{0,3}:[0-9]{0,2}\\.[0-9]") {
+            if let Ok(address) = text.parse::<Address>() {
+                prop_assert_eq!(address.to_string().parse(), Ok(address));
+            }
+        }
+    }
+}

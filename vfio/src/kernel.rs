@@ -1,0 +1,63 @@
+//! All that is not a plain file under the root.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, GroupId, Mac, Node, Op, OpError, Reply, Root};
+
+pub trait Kernel: Send + Sync + 'static {
+    fn root(&self) -> &Root;
+
+    /// May block for ever, and past SIGKILL.
+    fn perform(&self, op: &Op) -> Result<Reply, OpError>;
+
+    /// The interfaces of this network namespace.
+    fn network(&self) -> io::Result<Network>;
+
+    /// Every device node that a process has open. An error means unknown, not none.
+    fn handles(&self) -> io::Result<Vec<Handle>>;
+
+    /// Subscribes, then calls `sink` from a thread of its own. Events are hints, and can be lost.
+    fn watch(&self, sink: Box<dyn Fn(Event) + Send>) -> io::Result<()>;
+}
+
+/// By interface name.
+pub type Network = BTreeMap<String, Link>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub altnames: Vec<String>,
+    pub permanent_mac: Option<Mac>,
+    /// The weightiest use. Link-local addresses and routes are none.
+    pub used: Option<LinkUse>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LinkUse {
+    Route,
+    Address(IpAddr),
+    DefaultRoute,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Handle {
+    pub pid: u32,
+    pub node: Node,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// It came, went or changed driver, or an interface or disk of it did.
+    Function(Address),
+    /// The host's node of a group was made, removed or given another owner.
+    Node(GroupId),
+    /// The host's node of a group, or with none the node of some device, was opened or closed.
+    Opened(Option<GroupId>),
+    /// An interface gained or lost an address.
+    Network,
+    /// Events were lost, or a driver was loaded: anything may have changed.
+    Lost,
+}

@@ -1,0 +1,68 @@
+//! Which process has which device node open.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, RawFd};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
+
+use crate::{Handle, Node, Root};
+
+pub(super) fn read(root: &Root) -> io::Result<Vec<Handle>> {
+    let mut handles = Vec::new();
+    for pid in root.pids() {
+        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let unreadable =
+            |errno| io::Error::other(format!("cannot read the open files of process {pid}: {errno}"));
+        let mut folder = match Dir::open(&root.join(format!("proc/{pid}/fd")), flags, Mode::empty()) {
+            Ok(folder) => folder,
+            Err(Errno::ENOENT | Errno::ESRCH) => continue,
+            Err(errno) => return Err(unreadable(errno)),
+        };
+        let at = folder.as_raw_fd();
+        for entry in folder.iter().map_while(Result::ok) {
+            handles.extend(node(at, entry.file_name()).map(|node| Handle { pid, node }));
+        }
+    }
+    handles.sort();
+    handles.dedup();
+    Ok(handles)
+}
+
+/// Asks for cached attributes alone: a plain stat hangs on a file of a dead NFS or FUSE server.
+fn node(folder: RawFd, name: &CStr) -> Option<Node> {
+    let mut about = MaybeUninit::<libc::statx>::zeroed();
+    // SAFETY: `name` ends in NUL, and `about` is as large as what the call writes.
+    let result = unsafe {
+        libc::statx(folder, name.as_ptr(), libc::AT_STATX_DONT_SYNC, libc::STATX_TYPE, about.as_mut_ptr())
+    };
+    // SAFETY: all zeroes are a valid `statx`, and so is what the kernel wrote.
+    let about = unsafe { about.assume_init() };
+    let kind = u32::from(about.stx_mode) & libc::S_IFMT;
+    (result == 0 && matches!(kind, libc::S_IFCHR | libc::S_IFBLK)).then_some(Node {
+        block: kind == libc::S_IFBLK,
+        major: about.stx_rdev_major,
+        minor: about.stx_rdev_minor,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_known_by_its_numbers_whatever_its_path() {
+        let tree = tempfile::tempdir().unwrap();
+        let descriptors = tree.path().join("proc/41/fd");
+        std::fs::create_dir_all(&descriptors).unwrap();
+        std::os::unix::fs::symlink("/dev/null", descriptors.join("7")).unwrap();
+        std::os::unix::fs::symlink(tree.path(), descriptors.join("8")).unwrap();
+        let null = Node { block: false, major: 1, minor: 3 };
+        assert_eq!(read(&Root::new(tree.path())).unwrap(), [Handle { pid: 41, node: null }]);
+    }
+}

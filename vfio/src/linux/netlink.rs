@@ -1,0 +1,53 @@
+//! Requests over a routing netlink socket.
+
+use std::io;
+
+use netlink_packet_core::{NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+
+/// Sends one request with NLM_F_DUMP or NLM_F_ACK, and hands each reply to `each`.
+///
+/// A dump that the kernel marks as interrupted may lack entries, so it is run again: `each` must
+/// bear seeing an entry twice.
+pub(super) fn request(
+    message: RouteNetlinkMessage,
+    flags: u16,
+    mut each: impl FnMut(RouteNetlinkMessage),
+) -> io::Result<()> {
+    let mut request = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    for _ in 0..8 {
+        if exchange(&bytes, &mut each)? {
+            return Ok(());
+        }
+    }
+    Err(io::ErrorKind::Interrupted.into())
+}
+
+/// Whether the replies were whole.
+fn exchange(request: &[u8], each: &mut impl FnMut(RouteNetlinkMessage)) -> io::Result<bool> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    socket.connect(&SocketAddr::new(0, 0))?;
+    socket.send(request, 0)?;
+    let mut whole = true;
+    loop {
+        let (datagram, _) = socket.recv_from_full()?;
+        let mut rest = &datagram[..];
+        while !rest.is_empty() {
+            let reply = NetlinkMessage::<RouteNetlinkMessage>::deserialize(rest).map_err(io::Error::other)?;
+            whole &= reply.header.flags & NLM_F_DUMP_INTR == 0;
+            rest = rest.get((reply.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+            match reply.payload {
+                NetlinkPayload::InnerMessage(message) => each(message),
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(whole),
+                _ => {}
+            }
+        }
+    }
+}

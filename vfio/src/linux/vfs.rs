@@ -1,0 +1,88 @@
+//! VF settings, which the PF's interface holds.
+
+use std::io;
+
+use netlink_packet_core::NLM_F_ACK;
+use netlink_packet_route::RouteNetlinkMessage::{GetLink, NewLink, SetLink};
+use netlink_packet_route::link::{
+    LinkAttribute, LinkExtentMask, LinkMessage, LinkVfInfo, VfInfo, VfInfoLinkState, VfInfoMac,
+    VfInfoSpoofCheck, VfInfoTrust, VfInfoTxRate, VfInfoVlan, VfLinkState,
+};
+
+use super::netlink::request;
+use crate::root::{names, text};
+use crate::{Address, LinkState, Mac, OpError, Root, VfSettings};
+
+const LINK_STATES: [(LinkState, VfLinkState); 3] = [
+    (LinkState::Auto, VfLinkState::Auto),
+    (LinkState::Enable, VfLinkState::Enable),
+    (LinkState::Disable, VfLinkState::Disable),
+];
+
+/// In switchdev mode a PF also has one representor for each VF, with a port name such as `pf0vf3`.
+fn message(root: &Root, pf: Address, attribute: LinkAttribute) -> io::Result<LinkMessage> {
+    let folder = root.device(pf).join("net");
+    let representor = |name: &String| {
+        text(&folder.join(name).join("phys_port_name")).is_some_and(|port| port.contains("pf"))
+    };
+    let uplink = names(&folder).into_iter().find(|name| !representor(name));
+    let index = uplink.and_then(|name| text(&folder.join(name).join("ifindex"))?.parse().ok());
+    let mut message = LinkMessage::default();
+    message.header.index = index.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+    message.attributes.push(attribute);
+    Ok(message)
+}
+
+pub(super) fn read(root: &Root, pf: Address) -> io::Result<Vec<VfSettings>> {
+    let filter = LinkAttribute::ExtMask(vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats]);
+    let mut found = Vec::new();
+    request(GetLink(message(root, pf, filter)?), NLM_F_ACK, |reply| {
+        let NewLink(link) = reply else { return };
+        for attribute in link.attributes {
+            if let LinkAttribute::VfInfoList(vfs) = attribute {
+                found = vfs.iter().map(settings).collect();
+            }
+        }
+    })?;
+    Ok(found)
+}
+
+fn settings(vf: &LinkVfInfo) -> VfSettings {
+    let mut found = VfSettings::default();
+    for info in &vf.0 {
+        match info {
+            VfInfo::Mac(info) => found.mac = info.mac.first_chunk().copied().map(Mac),
+            VfInfo::Vlan(info) => found.vlan = info.vlan_id.try_into().ok(),
+            VfInfo::SpoofCheck(info) => found.spoof_check = Some(info.enabled),
+            VfInfo::Trust(info) => found.trust = Some(info.enabled),
+            VfInfo::TxRate(info) => found.max_tx_rate = Some(info.rate),
+            VfInfo::LinkState(info) => {
+                found.link_state =
+                    LINK_STATES.iter().find(|(_, theirs)| *theirs == info.state).map(|(ours, _)| *ours);
+            }
+            _ => {}
+        }
+    }
+    found
+}
+
+/// One request for each setting, so that an error names the one that the driver refused.
+pub(super) fn configure(root: &Root, pf: Address, index: u16, settings: VfSettings) -> Result<(), OpError> {
+    let vf = u32::from(index);
+    let state = LINK_STATES.iter().find(|(ours, _)| Some(*ours) == settings.link_state);
+    let wanted = [
+        ("mac", settings.mac.map(|mac| VfInfo::Mac(VfInfoMac::new(vf, &mac.0)))),
+        ("vlan", settings.vlan.map(|vlan| VfInfo::Vlan(VfInfoVlan::new(vf, vlan.into(), 0)))),
+        ("spoof_check", settings.spoof_check.map(|on| VfInfo::SpoofCheck(VfInfoSpoofCheck::new(vf, on)))),
+        ("trust", settings.trust.map(|on| VfInfo::Trust(VfInfoTrust::new(vf, on)))),
+        ("max_tx_rate", settings.max_tx_rate.map(|rate| VfInfo::TxRate(VfInfoTxRate::new(vf, rate)))),
+        ("link_state", state.map(|(_, state)| VfInfo::LinkState(VfInfoLinkState::new(vf, *state)))),
+    ];
+    for (key, info) in wanted {
+        let Some(info) = info else { continue };
+        message(root, pf, LinkAttribute::VfInfoList(vec![LinkVfInfo(vec![info])]))
+            .and_then(|message| request(SetLink(message), NLM_F_ACK, drop))
+            .map_err(|error| OpError { step: Some(key.into()), ..error.into() })?;
+    }
+    Ok(())
+}
