@@ -1,0 +1,169 @@
+//! Hardware, as a test describes it before it is plugged in.
+
+use std::time::Duration;
+
+use pcie_vfio::{Address, DeviceId, Driver};
+
+use super::parsed;
+
+/// One PCI function. Start from a model, and change fields with struct update syntax.
+#[derive(Debug, Clone)]
+pub struct Device {
+    pub address: Address,
+    pub id: DeviceId,
+    pub class: u32,
+    /// The host driver whose ID table has it.
+    pub driver: Option<Driver>,
+    /// The override that something other than the agent sets at boot.
+    pub preset: Option<Driver>,
+    pub attachment: Attachment,
+    /// The function whose IOMMU group it joins.
+    pub grouped_with: Option<Address>,
+    /// From the root bus down.
+    pub bridges: Vec<Address>,
+    /// With none, the attribute is missing.
+    pub numa: Option<i32>,
+    /// The PCIe Device Serial Number.
+    pub serial: Option<u64>,
+    pub can_reset: bool,
+    pub sriov: Option<Sriov>,
+}
+
+/// What the host driver makes of a function.
+#[derive(Debug, Clone)]
+pub enum Attachment {
+    Nothing,
+    Interface(String),
+    /// `nvmeN`, with the disk `nvmeNn1` and its partition `nvmeNn1p1`.
+    Nvme {
+        index: u32,
+        serial: String,
+    },
+    /// `cardN`
+    Drm(u32),
+}
+
+#[derive(Debug, Clone)]
+pub struct Sriov {
+    pub max_vfs: u16,
+    /// How many VFs something other than the agent makes at boot.
+    pub preset_vfs: u16,
+    /// The driver makes no more than these, and still reports success.
+    pub capacity: u16,
+    pub time_per_vf: Duration,
+    pub vf_id: DeviceId,
+    pub vf_driver: Option<Driver>,
+    pub vf_preset: Option<Driver>,
+}
+
+impl Device {
+    pub fn new(address: &str, id: &str, class: u32, driver: Option<&str>) -> Self {
+        Self {
+            address: parsed(address),
+            id: parsed(id),
+            class,
+            driver: driver.map(parsed),
+            preset: None,
+            attachment: Attachment::Nothing,
+            grouped_with: None,
+            bridges: Vec::new(),
+            numa: Some(0),
+            serial: None,
+            can_reset: true,
+            sriov: None,
+        }
+    }
+
+    /// `1af4:10f0` on `accel`.
+    pub fn accelerator(address: &str) -> Self {
+        Self::new(address, "1af4:10f0", 0x12_0000, Some("accel"))
+    }
+
+    /// `10de:2330` on `nouveau`, which makes `card<bus>`.
+    pub fn gpu(address: &str) -> Self {
+        let gpu = Self::new(address, "10de:2330", 0x03_0200, Some("nouveau"));
+        Self { attachment: Attachment::Drm(gpu.address.bus.into()), ..gpu }
+    }
+
+    /// `10de:22ba` on `snd_hda_intel`, in the group of function 0 of its card.
+    pub fn audio(address: &str) -> Self {
+        let audio = Self::new(address, "10de:22ba", 0x04_0300, Some("snd_hda_intel"));
+        Self { grouped_with: Some(Address { function: 0, ..audio.address }), ..audio }
+    }
+
+    /// `8086:10c9` on `igb`.
+    pub fn nic(address: &str, interface: &str) -> Self {
+        let attachment = Attachment::Interface(interface.into());
+        Self { attachment, ..Self::new(address, "8086:10c9", 0x02_0000, Some("igb")) }
+    }
+
+    /// `144d:a80a` on `nvme`, with the serial `SN<index>`.
+    pub fn nvme(address: &str, index: u32) -> Self {
+        let attachment = Attachment::Nvme { index, serial: format!("SN{index}") };
+        Self { attachment, ..Self::new(address, "144d:a80a", 0x01_0802, Some("nvme")) }
+    }
+
+    /// `8086:2030` on `pcieport`.
+    pub fn bridge(address: &str) -> Self {
+        Self::new(address, "8086:2030", 0x06_0400, Some("pcieport"))
+    }
+
+    /// Makes it a PF. Its VFs fill the next bus, have the next device ID and bind to `<driver>vf`.
+    pub fn with_sriov(self, max_vfs: u16) -> Self {
+        let sriov = Sriov {
+            max_vfs,
+            preset_vfs: 0,
+            capacity: max_vfs,
+            time_per_vf: Duration::ZERO,
+            vf_id: DeviceId { device: self.id.device + 1, ..self.id },
+            vf_driver: self.driver.as_ref().map(|driver| parsed(&format!("{driver}vf"))),
+            vf_preset: None,
+        };
+        Self { sriov: Some(sriov), ..self }
+    }
+
+    pub fn tune_sriov(mut self, change: impl FnOnce(&mut Sriov)) -> Self {
+        change(self.sriov.as_mut().expect("a PF"));
+        self
+    }
+
+    pub fn preset(self, driver: &str) -> Self {
+        Self { preset: Some(parsed(driver)), ..self }
+    }
+
+    pub fn grouped_with(self, address: &str) -> Self {
+        Self { grouped_with: Some(parsed(address)), ..self }
+    }
+
+    pub fn behind(mut self, bridge: &str) -> Self {
+        self.bridges.push(parsed(bridge));
+        self
+    }
+
+    /// A NIC's VF has the interface `<PF's>v<index>`.
+    pub(super) fn vf(&self, index: u16) -> Self {
+        let sriov = self.sriov.as_ref().expect("a PF");
+        let [more_buses, slot] = index.to_be_bytes();
+        let bus = self.address.bus + 1 + more_buses;
+        Self {
+            address: Address { bus, device: slot >> 3, function: slot & 7, ..self.address },
+            id: sriov.vf_id,
+            driver: sriov.vf_driver.clone(),
+            preset: None,
+            attachment: match &self.attachment {
+                Attachment::Interface(name) => Attachment::Interface(format!("{name}v{index}")),
+                _ => Attachment::Nothing,
+            },
+            grouped_with: None,
+            serial: None,
+            can_reset: true,
+            sriov: None,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn folder(&self) -> String {
+        let bridges: String = self.bridges.iter().map(|bridge| format!("{bridge}/")).collect();
+        format!("sys/devices/pci{:04x}:00/{bridges}{}", self.address.domain, self.address)
+    }
+}

@@ -1,0 +1,185 @@
+//! What each op does, and the errno with which the kernel refuses it.
+
+use nix::errno::Errno;
+use pcie_vfio::{Address, Bar, Event, GroupId, Op, Probe, ProbedFunction, Reply, VfSettings};
+
+use super::device::Attachment;
+use super::machine::{Function, Machine};
+
+/// The function that an op is about.
+pub fn subject(op: &Op) -> Option<Address> {
+    match op {
+        Op::ReadOverride { address }
+        | Op::SetOverride { address, .. }
+        | Op::Unbind { address, .. }
+        | Op::Bind { address, .. }
+        | Op::Reprobe { address }
+        | Op::Reset { address } => Some(*address),
+        Op::SetAutoprobe { pf, .. }
+        | Op::SetVfCount { pf, .. }
+        | Op::ReadVfs { pf }
+        | Op::ConfigureVf { pf, .. } => Some(*pf),
+        Op::Probe { functions, .. } => functions.first().copied(),
+        Op::ClaimDisk { .. } | Op::SetOwner { .. } => None,
+    }
+}
+
+pub(super) fn is_write(op: &Op) -> bool {
+    !matches!(op, Op::ReadOverride { .. } | Op::ReadVfs { .. } | Op::ClaimDisk { .. })
+}
+
+pub(super) fn device_lock(op: &Op) -> Option<Address> {
+    subject(op)
+        .filter(|_| !matches!(op, Op::ReadVfs { .. } | Op::ConfigureVf { .. } | Op::SetAutoprobe { .. }))
+}
+
+impl Machine {
+    /// The functions that an op takes from under whoever uses them.
+    pub(super) fn disturbed_by(&self, op: &Op) -> Vec<Address> {
+        let Some(function) = subject(op).and_then(|address| self.live.functions.get(&address)) else {
+            return Vec::new();
+        };
+        let vfs = function.vfs.iter().map(|(vf, _)| *vf);
+        match op {
+            Op::Unbind { driver, .. } if function.driver.as_ref() != Some(driver) => Vec::new(),
+            Op::Unbind { address, .. } | Op::Reset { address } => vfs.chain([*address]).collect(),
+            Op::SetVfCount { count: 0, .. } => vfs.collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub(super) fn apply(&mut self, op: &Op) -> Result<Reply, Errno> {
+        match op {
+            Op::ReadOverride { address } => {
+                return Ok(Reply::Override(self.attributes(*address)?.driver_override.clone()));
+            }
+            Op::ReadVfs { pf } => {
+                return Ok(Reply::Vfs(self.uplink(*pf)?.vfs.iter().map(|vf| vf.1).collect()));
+            }
+            Op::Probe { group, functions } => return self.probe_group(*group, functions).map(Reply::Probe),
+            Op::SetOverride { address, driver } => {
+                self.attributes(*address)?.driver_override.clone_from(driver)
+            }
+            Op::Unbind { driver, .. } if !self.live.drivers.contains(driver) => return Err(Errno::ENOENT),
+            Op::Unbind { address, driver } => {
+                let bound = self.live.functions.get(address).and_then(|function| function.driver.as_ref());
+                bound.filter(|bound| *bound == driver).ok_or(Errno::ENODEV)?;
+                self.detach(*address);
+            }
+            Op::Bind { address, driver } => self.bind(*address, driver)?,
+            Op::Reprobe { address } => {
+                self.live.functions.get(address).ok_or(Errno::ENODEV)?;
+                self.probe(*address);
+            }
+            Op::SetAutoprobe { pf, on } => {
+                let pf = self.attributes(*pf)?;
+                pf.device.sriov.as_ref().ok_or(Errno::ENOENT)?;
+                pf.autoprobe = *on;
+                let file = format!("{}/sriov_drivers_autoprobe", pf.device.folder());
+                self.tree.replace(&file, format!("{}\n", u8::from(*on)));
+            }
+            Op::SetVfCount { pf, count } => {
+                for _ in 0..self.begin_resize(*pf, *count)? {
+                    self.add_vf(*pf);
+                }
+            }
+            Op::ConfigureVf { pf, index, settings } => {
+                let (_, current) = self.uplink(*pf)?.vfs.get_mut(usize::from(*index)).ok_or(Errno::EINVAL)?;
+                *current = overlay(*settings, *current);
+            }
+            Op::Reset { address } => {
+                if !self.attributes(*address)?.device.can_reset {
+                    return Err(Errno::ENOENT);
+                }
+            }
+            Op::ClaimDisk { name } => {
+                self.live.nodes.get(name).ok_or(Errno::ENOENT)?;
+                let overlaps = |claimed: &String| claimed.starts_with(name) || name.starts_with(claimed);
+                if self.live.claimed_disks.iter().any(overlaps) {
+                    return Err(Errno::EBUSY);
+                }
+            }
+            Op::SetOwner { node, owner } => {
+                let path = self.tree.path(node.trim_start_matches('/'));
+                nix::unistd::chown(&path, Some(owner.uid.into()), Some(owner.gid.into()))?;
+                if let Some(group) = node.strip_prefix("/dev/vfio/").and_then(|name| name.parse().ok()) {
+                    self.emit(Event::Node(GroupId(group)));
+                }
+            }
+        }
+        Ok(Reply::Done)
+    }
+
+    /// The checks of `sriov_numvfs`, in the kernel's order. Gives the number of VFs to add.
+    pub(super) fn begin_resize(&mut self, address: Address, count: u16) -> Result<u16, Errno> {
+        let pf = self.attributes(address)?;
+        let sriov = pf.device.sriov.as_ref().ok_or(Errno::ENOENT)?;
+        match count {
+            _ if count > sriov.max_vfs => Err(Errno::ERANGE),
+            _ if usize::from(count) == pf.vfs.len() => Ok(0),
+            _ if pf.driver.is_none() || pf.on_vfio() => Err(Errno::ENOENT),
+            0 => {
+                self.destroy_vfs(address);
+                self.emit(Event::Function(address));
+                Ok(0)
+            }
+            _ if !pf.vfs.is_empty() => Err(Errno::EBUSY),
+            _ => Ok(count.min(sriov.capacity)),
+        }
+    }
+
+    pub(super) fn add_vf(&mut self, pf: Address) {
+        let vf = self.next_vf(pf);
+        self.add(vf, Some(pf));
+    }
+
+    fn attributes(&mut self, address: Address) -> Result<&mut Function, Errno> {
+        self.live.functions.get_mut(&address).ok_or(Errno::ENOENT)
+    }
+
+    /// VF settings go through the PF's interface.
+    fn uplink(&mut self, pf: Address) -> Result<&mut Function, Errno> {
+        let has_interface = |pf: &&mut Function| matches!(&pf.device.attachment, Attachment::Interface(name) if self.live.network.contains_key(name));
+        self.live.functions.get_mut(&pf).filter(has_interface).ok_or(Errno::ENODEV)
+    }
+
+    fn probe_group(&self, group: GroupId, functions: &[Address]) -> Result<Probe, Errno> {
+        self.check_open(group)?;
+        let probed = |address: &Address| {
+            let can_reset = self.live.functions.get(address).ok_or(Errno::ENODEV)?.device.can_reset;
+            Ok(ProbedFunction {
+                address: *address,
+                can_reset,
+                bars: vec![Bar { index: 0, size: 1 << 20, mapped: true }],
+            })
+        };
+        Ok(Probe {
+            dma_bytes: 1 << 20,
+            functions: functions.iter().map(probed).collect::<Result<_, Errno>>()?,
+        })
+    }
+
+    /// Whether a group's node can be opened and used.
+    pub(super) fn check_open(&self, group: GroupId) -> Result<(), Errno> {
+        let group =
+            self.live.groups.get(&group).filter(|group| group.minor.is_some()).ok_or(Errno::ENOENT)?;
+        let mut drivers =
+            group.members.iter().filter_map(|member| self.live.functions[member].driver.as_ref());
+        match group.opener {
+            Some(_) => Err(Errno::EBUSY),
+            None if drivers.all(pcie_vfio::Driver::shares_group) => Ok(()),
+            None => Err(Errno::EPERM),
+        }
+    }
+}
+
+fn overlay(new: VfSettings, old: VfSettings) -> VfSettings {
+    VfSettings {
+        mac: new.mac.or(old.mac),
+        vlan: new.vlan.or(old.vlan),
+        spoof_check: new.spoof_check.or(old.spoof_check),
+        trust: new.trust.or(old.trust),
+        max_tx_rate: new.max_tx_rate.or(old.max_tx_rate),
+        link_state: new.link_state.or(old.link_state),
+    }
+}
