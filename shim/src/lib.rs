@@ -1,1 +1,48 @@
 //! Serves pcie-agent's pools to the kubelet as device plugins.
+//!
+//! Nothing is stored: all that the shim knows comes from the agent's offer and the kubelet's
+//! checkpoint. Its tasks share one thread and one `Node`:
+//!
+//! | task | reads | writes |
+//! |---|---|---|
+//! | `agent` | the agent's offer | the set of pools; starts and stops their tasks |
+//! | `folder` | inotify on the device-plugins folder | the cached checkpoint; wakes the others |
+//! | `pool`, one each | its offer, the checkpoint | its socket, its registration, its device list |
+//! | `report` | the checkpoint, PodResources, the pod log folders | reports to the agent |
+//!
+//! [`gate`] is a program of its own, run before the kubelet starts.
+
+mod agent;
+mod allocations;
+mod checkpoint;
+mod folder;
+pub mod gate;
+#[doc(hidden)]
+pub mod kubelet;
+mod node;
+mod paths;
+mod pod_resources;
+mod pool;
+mod report;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use pcie_agent_api::service;
+
+pub use folder::WatchError;
+pub use paths::{DEFAULT_KUBELET_ROOT, DEFAULT_POD_LOGS, Paths};
+
+/// Serves until dropped. Neither the agent nor the kubelet need be there.
+pub async fn run(paths: Paths) -> Result<Infallible, WatchError> {
+    let node = Arc::new(node::Node::new(paths));
+    let folder = folder::Watcher::new(&node.paths.device_plugins)?;
+    node.checkpoint.refresh();
+    service::notify_ready();
+    tokio::select! {
+        error = folder.run(&node) => Err(error),
+        never = agent::follow(&node) => Ok(never),
+        never = report::run(&node) => Ok(never),
+        () = service::feed_watchdog(async || ()) => unreachable!("the watchdog is fed for ever"),
+    }
+}

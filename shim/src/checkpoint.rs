@@ -1,0 +1,227 @@
+//! The kubelet's record of which pod has which device. Only ever read.
+
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::Engine;
+use pcie_agent_api::service::chain;
+use prost::Message;
+use serde::{Deserialize, Deserializer};
+use tokio::sync::watch;
+
+use crate::kubelet::device_plugin::ContainerAllocateResponse;
+
+/// What one container has of one resource.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub(crate) struct Entry {
+    #[serde(rename = "PodUID")]
+    pub pod_uid: String,
+    #[serde(rename = "ContainerName")]
+    pub container: String,
+    #[serde(rename = "ResourceName")]
+    pub resource: String,
+    /// Sorted, each once.
+    #[serde(rename = "DeviceIDs", deserialize_with = "ids_of_all_numa_nodes")]
+    pub ids: Vec<String>,
+    /// Left in base64 until someone asks.
+    #[serde(rename = "AllocResp", default)]
+    pub reply: Option<String>,
+}
+
+fn ids_of_all_numa_nodes<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let by_node = Option::<BTreeMap<i64, Option<Vec<String>>>>::deserialize(from)?;
+    let mut ids: Vec<_> = by_node.unwrap_or_default().into_values().flatten().flatten().collect();
+    ids.sort_unstable();
+    ids.dedup();
+    Ok(ids)
+}
+
+impl Entry {
+    /// The device nodes that the kubelet will put in the container; `None` if its reply is damaged.
+    pub(crate) fn saved_nodes(&self) -> Option<Vec<String>> {
+        let bytes =
+            base64::prelude::BASE64_STANDARD.decode(self.reply.as_deref().unwrap_or_default()).ok()?;
+        let reply = ContainerAllocateResponse::decode(&*bytes).ok()?;
+        Some(reply.devices.into_iter().map(|device| device.host_path).collect())
+    }
+}
+
+/// Whether a device ID is a full PCI address, as the IDs of units are.
+pub(crate) fn is_address(id: &str) -> bool {
+    let Some((domain, [b':', b1, b2, b':', d1, d2, b'.', b'0'..=b'7'])) =
+        id.as_bytes().split_last_chunk::<8>()
+    else {
+        return false;
+    };
+    (4..=8).contains(&domain.len()) && domain.iter().chain([b1, b2, d1, d2]).all(u8::is_ascii_hexdigit)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read the kubelet's checkpoint {path:?}")]
+pub(crate) struct ReadError {
+    path: PathBuf,
+    source: io::Error,
+}
+
+fn parse(text: &str) -> serde_json::Result<Vec<Entry>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Whole {
+        data: Data,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Data {
+        // Null is "none", but a file without the key is in a format that is not known here.
+        #[serde(deserialize_with = "Option::deserialize")]
+        pod_device_entries: Option<Vec<Entry>>,
+    }
+    Ok(serde_json::from_str::<Whole>(text)?.data.pod_device_entries.unwrap_or_default())
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Checkpoint {
+    /// Grows with each new file that is seen.
+    pub generation: u64,
+    /// While there is a `problem`, those of the last file that could be read.
+    pub entries: Vec<Entry>,
+    pub problem: Option<String>,
+    /// Kept open, so that no later file can have the same inode number.
+    source: Option<(File, Stamp)>,
+}
+
+type Stamp = (u64, u64, i64, i64);
+
+fn stamp(file: &Metadata) -> Stamp {
+    (file.ino(), file.size(), file.mtime(), file.mtime_nsec())
+}
+
+impl Checkpoint {
+    pub(crate) fn of_resource<'a>(&'a self, resource: &'a str) -> impl Iterator<Item = &'a Entry> {
+        self.entries.iter().filter(move |entry| entry.resource == resource)
+    }
+
+    /// The checkpoint that follows this one. No file means that nothing is allocated.
+    fn next(&self, path: &Path) -> Self {
+        let mut source = None;
+        let entries = File::open(path).and_then(|mut file| {
+            let (stamp, mut text) = (stamp(&file.metadata()?), String::new());
+            let read = file.read_to_string(&mut text);
+            source = Some((file, stamp));
+            read.and_then(|_| Ok(parse(&text)?))
+        });
+        let (entries, problem) = match entries {
+            Ok(entries) => (entries, None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => (Vec::new(), None),
+            Err(source) => (self.entries.clone(), Some(chain(&ReadError { path: path.to_owned(), source }))),
+        };
+        Self { generation: self.generation + 1, entries, problem, source }
+    }
+
+    fn is_current(&self, path: &Path) -> bool {
+        match (path.metadata(), &self.source) {
+            (Ok(file), Some((_, seen))) => stamp(&file) == *seen,
+            (Err(error), None) => error.kind() == io::ErrorKind::NotFound && self.problem.is_none(),
+            _ => false,
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn of(entries: &[(&str, &str, &str, &[&str])]) -> Self {
+        let entry = |&(pod, container, resource, ids): &(&str, &str, &str, &[&str])| Entry {
+            pod_uid: pod.into(),
+            container: container.into(),
+            resource: resource.into(),
+            ids: ids.iter().map(ToString::to_string).collect(),
+            reply: None,
+        };
+        Self { entries: entries.iter().map(entry).collect(), ..Self::default() }
+    }
+}
+
+/// Parses each version of the file once.
+pub(crate) struct Cache {
+    path: PathBuf,
+    last: watch::Sender<Arc<Checkpoint>>,
+}
+
+impl Cache {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path, last: watch::Sender::default() }
+    }
+
+    /// With no I/O.
+    pub(crate) fn last(&self) -> Arc<Checkpoint> {
+        self.last.borrow().clone()
+    }
+
+    /// One `stat`, unless the file has changed.
+    pub(crate) fn refresh(&self) -> Arc<Checkpoint> {
+        let last = self.last();
+        if last.is_current(&self.path) {
+            return last;
+        }
+        let next = Arc::new(last.next(&self.path));
+        match &next.problem {
+            Some(_) if next.problem == last.problem && next.source.is_none() => return last,
+            Some(problem) => {
+                tracing::warn!("{problem}; holders are unknown until the kubelet writes it again")
+            }
+            None => {}
+        }
+        self.last.send_replace(next.clone());
+        next
+    }
+
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Arc<Checkpoint>> {
+        self.last.subscribe()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE: &str = r#"{"Data":{"PodDeviceEntries":[{"PodUID":"u","ContainerName":"c","ResourceName":"a.io/b",
+        "DeviceIDs":{"1":["y","x"],"-1":["x"]},"AllocResp":"GggKAi9hEgIvYg=="}],"RegisteredDevices":{}},"Checksum":1}"#;
+
+    #[test]
+    fn a_device_under_two_numa_nodes_counts_once() {
+        let entries = parse(ONE).unwrap();
+        assert_eq!(entries[0].ids, ["x", "y"]);
+        assert_eq!(entries[0].saved_nodes().unwrap(), ["/b"]);
+    }
+
+    #[test]
+    fn null_is_empty_but_an_unknown_format_is_not() {
+        assert_eq!(parse(r#"{"Data":{"PodDeviceEntries":null}}"#).unwrap(), []);
+        assert!(parse(r#"{"Data":{"Pods":[]}}"#).is_err());
+    }
+
+    #[test]
+    fn p8_a_damaged_file_keeps_the_last_holders() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::new(folder.path().join("checkpoint"));
+        assert!(cache.refresh().problem.is_none());
+        std::fs::write(&cache.path, ONE).unwrap();
+        assert!(Arc::ptr_eq(&cache.refresh(), &cache.refresh()));
+        std::fs::write(&cache.path, &ONE[..40]).unwrap();
+        let damaged = cache.refresh();
+        assert_eq!(damaged.entries.len(), 1);
+        assert!(damaged.problem.as_ref().unwrap().contains("cannot read the kubelet's checkpoint"));
+    }
+
+    #[test]
+    fn only_full_addresses_are_addresses() {
+        for id in ["0000:3b:00.0", "10000:AF:1f.7"] {
+            assert!(is_address(id), "{id}");
+        }
+        for id in ["", "42", "3b:00.0", "0000:3b:00.8", "000g:3b:00.0", "0000:3b:00.0 ", "é000:3b:00.0"] {
+            assert!(!is_address(id), "{id}");
+        }
+    }
+}

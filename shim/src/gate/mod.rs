@@ -1,0 +1,72 @@
+//! The admission gate.
+//!
+//! A starting kubelet fails for good each pod that it admits before it has heard of the pod's
+//! devices. It gets its pods from the API server, so it is kept off the network until it has.
+
+mod awaited;
+mod fence;
+mod systemctl;
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pcie_agent_api::service::notify_ready;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+
+use self::awaited::Awaited;
+use self::fence::Fence;
+use crate::checkpoint::Cache;
+use crate::paths::Paths;
+
+const LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot run systemctl, which the gate needs")]
+    Spawn(#[source] io::Error),
+    #[error("`systemctl {command}` failed: {stderr:?}")]
+    Systemctl { command: String, stderr: String },
+    #[error("cannot {action} {path:?}")]
+    File { action: &'static str, path: PathBuf, source: io::Error },
+    #[error("cannot catch signals")]
+    Signals(#[source] io::Error),
+}
+
+/// Fences the kubelet if its pods hold units, tells systemd that it may start, and lifts the
+/// fence once it knows those units, or after a minute.
+pub async fn close(paths: &Paths) -> Result<(), Error> {
+    let fence = Fence::of_this_host();
+    // What an earlier run left must not be taken for the admin's settings.
+    fence.lift()?;
+    let mut awaited = Awaited::new(&Cache::new(paths.checkpoint()).refresh());
+    awaited.ask_agent(paths).await;
+    if awaited.is_empty() || paths.device_manager_runs().await {
+        tracing::info!("the gate stays open: no pod holds a unit, or the kubelet runs already");
+        notify_ready();
+        return Ok(());
+    }
+
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;
+    let raised = fence.raise();
+    notify_ready();
+    if matches!(raised, Ok(true)) {
+        tracing::info!("the gate is closed until the kubelet knows {awaited}");
+        let shown = tokio::select! {
+            shown = timeout(LIMIT, awaited.until_shown(paths)) => shown.is_ok(),
+            _ = terminate.recv() => false,
+            _ = interrupt.recv() => false,
+        };
+        if !shown {
+            tracing::warn!("opening the gate without {awaited}: their pods may fail; see `agentctl status`");
+        }
+    }
+    fence.lift().and(raised.map(drop))
+}
+
+/// Gives the kubelet its own settings back, if the gate is closed.
+pub fn open() -> Result<(), Error> {
+    Fence::of_this_host().lift()
+}

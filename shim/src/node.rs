@@ -1,0 +1,93 @@
+//! What the shim's tasks share.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use pcie_agent_api::Client;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use crate::allocations::Allocations;
+use crate::checkpoint::{Cache, Checkpoint};
+use crate::paths::Paths;
+use crate::pool::Served;
+
+/// How long the kubelet may take to write its checkpoint after a device list.
+const REWRITE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) struct Node {
+    pub paths: Paths,
+    pub checkpoint: Cache,
+    pub agent: watch::Sender<Option<Client>>,
+    /// The agent has been away for longer than a restart takes.
+    pub agent_gone: watch::Sender<bool>,
+    /// Changes whenever the agent asks for a report, or stops asking.
+    pub wants_reports: watch::Sender<bool>,
+    /// A socket in the device-plugins folder may have come or gone.
+    pub sockets: watch::Sender<()>,
+    pub report_due: Notify,
+    pub pools: Mutex<BTreeMap<String, Arc<Served>>>,
+    pub allocations: Mutex<Allocations>,
+}
+
+pub(crate) enum Rewrite {
+    Done(Arc<Checkpoint>),
+    /// No pool has a stream to send a list on.
+    Impossible,
+    TimedOut,
+}
+
+/// There is one thread, and no lock is held across an await.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Node {
+    pub(crate) fn new(paths: Paths) -> Self {
+        Self {
+            checkpoint: Cache::new(paths.checkpoint()),
+            paths,
+            agent: watch::Sender::default(),
+            agent_gone: watch::Sender::default(),
+            wants_reports: watch::Sender::default(),
+            sockets: watch::Sender::default(),
+            report_due: Notify::new(),
+            pools: Mutex::default(),
+            allocations: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn pools(&self) -> Vec<Arc<Served>> {
+        lock(&self.pools).values().cloned().collect()
+    }
+
+    /// Waits until there is a connection to the agent.
+    pub(crate) async fn connected_agent(&self) -> Client {
+        let mut agent = self.agent.subscribe();
+        loop {
+            if let Some(client) = agent.borrow_and_update().clone() {
+                return client;
+            }
+            // `self` has the sender, so this cannot fail.
+            let _ = agent.changed().await;
+        }
+    }
+
+    /// Has the kubelet write down what it has in memory, as it does after every device list.
+    /// It drops ended pods from memory at a PodResources List, so call that first.
+    pub(crate) async fn rewrite_checkpoint(&self) -> Rewrite {
+        let registered = self.pools().into_iter().filter(|pool| pool.is_registered());
+        let Some(smallest) = registered.min_by_key(|pool| pool.offer().units.len()) else {
+            return Rewrite::Impossible;
+        };
+        let before = self.checkpoint.refresh().generation;
+        smallest.send_list_again();
+        let mut changes = self.checkpoint.subscribe();
+        let _ = timeout(REWRITE_TIMEOUT, changes.wait_for(|now| now.generation > before)).await;
+        match self.checkpoint.refresh() {
+            now if now.generation > before => Rewrite::Done(now),
+            _ => Rewrite::TimedOut,
+        }
+    }
+}

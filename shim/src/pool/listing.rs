@@ -1,0 +1,125 @@
+//! What the kubelet is told of a pool. Pure.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashSet};
+
+use pcie_agent_api::Pool;
+
+use super::grace::Grace;
+use crate::checkpoint::{Checkpoint, is_address};
+use crate::kubelet::device_plugin::{Device, NumaNode, TopologyInfo};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Row<'a> {
+    pub id: Cow<'a, str>,
+    pub healthy: bool,
+    numa_node: Option<u32>,
+}
+
+impl Row<'_> {
+    pub(super) fn into_owned(self) -> Row<'static> {
+        Row { id: Cow::Owned(self.id.into_owned()), healthy: self.healthy, numa_node: self.numa_node }
+    }
+
+    pub(super) fn device(&self) -> Device {
+        Device {
+            id: self.id.to_string(),
+            health: if self.healthy { "Healthy" } else { "Unhealthy" }.to_owned(),
+            topology: self.numa_node.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] }),
+        }
+    }
+}
+
+/// Another plugin, such as KubeVirt's, knew these devices by other IDs: any unit may be in use.
+pub(super) fn why_withheld(pool: &str, checkpoint: &Checkpoint) -> Option<String> {
+    checkpoint.of_resource(pool).find_map(|entry| {
+        let id = entry.ids.iter().find(|id| !is_address(id))?;
+        Some(format!(
+            "pod {:?} holds {id:?} from another plugin, and that is no PCI address, so any unit may be in use; \
+             the pool is offered once such pods have ended",
+            entry.pod_uid
+        ))
+    })
+}
+
+pub(super) fn rows<'a>(
+    pool: &'a Pool,
+    checkpoint: &'a Checkpoint,
+    grace: &Grace,
+    agent_gone: bool,
+) -> Vec<Row<'a>> {
+    let held = || checkpoint.of_resource(&pool.name).flat_map(|entry| &entry.ids).map(String::as_str);
+    let only_held = agent_gone || why_withheld(&pool.name, checkpoint).is_some();
+    let only_held: Option<HashSet<_>> = only_held.then(|| held().collect());
+    let graced: HashSet<_> = grace.ids().collect();
+    let offered = pool.units.iter().map(|unit| {
+        let id = unit.id.as_str();
+        let offered = unit.healthy && only_held.as_ref().is_none_or(|held| held.contains(id));
+        let healthy = offered || (!unit.lost && graced.contains(id));
+        Row { id: id.into(), healthy, numa_node: unit.numa_node }
+    });
+    // Some kubelets crash when an ID that a pod holds is not in the list.
+    let strays: BTreeSet<_> = held().filter(|id| super::unit(pool, id).is_none()).collect();
+    offered
+        .chain(strays.into_iter().map(|id| Row { id: id.into(), healthy: false, numa_node: None }))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use pcie_agent_api::Unit;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    const A: &str = "0000:01:00.0";
+    const B: &str = "0000:02:00.0";
+    const C: &str = "0000:03:00.0";
+
+    /// Each unit is (ID, healthy, lost).
+    fn listed(
+        units: &[(&str, bool, bool)],
+        held: &[&str],
+        in_grace: bool,
+        gone: bool,
+    ) -> Vec<(String, bool)> {
+        let unit =
+            |&(id, healthy, lost): &(&str, _, _)| Unit { id: id.into(), healthy, lost, ..Unit::default() };
+        let pool = Pool { name: "p".into(), cdi_kind: None, units: units.iter().map(unit).collect() };
+        let checkpoint = Checkpoint::of(&[("u", "c", "p", held), ("v", "c", "other", &[C, "7"])]);
+        let mut grace = Grace::new("p", &checkpoint, Instant::now());
+        if !in_grace {
+            grace.admitted("u");
+        }
+        rows(&pool, &checkpoint, &grace, gone).iter().map(|row| (row.id.to_string(), row.healthy)).collect()
+    }
+
+    fn health(rows: &[(String, bool)]) -> Vec<bool> {
+        rows.iter().map(|row| row.1).collect()
+    }
+
+    #[test]
+    fn grace_covers_held_units_unless_their_hardware_is_lost() {
+        let units = [(A, false, false), (B, false, true), (C, false, false)];
+        assert_eq!(health(&listed(&units, &[A, B], true, false)), [true, false, false]);
+        assert_eq!(health(&listed(&units, &[A, B], false, false)), [false, false, false]);
+    }
+
+    #[test]
+    fn without_the_agent_only_held_units_stay_healthy() {
+        assert_eq!(health(&listed(&[(A, true, false), (B, true, false)], &[B], false, true)), [false, true]);
+    }
+
+    #[test]
+    fn a_held_id_is_never_dropped() {
+        assert_eq!(listed(&[(A, true, false)], &[B], true, false), [(A.into(), true), (B.into(), false)]);
+    }
+
+    #[test]
+    fn a_held_group_number_withholds_the_pool() {
+        assert_eq!(
+            listed(&[(A, true, false)], &["42"], true, false),
+            [(A.into(), false), ("42".into(), false)]
+        );
+    }
+}

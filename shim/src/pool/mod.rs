@@ -1,0 +1,136 @@
+//! One pool, served as one device plugin.
+
+mod grace;
+mod listing;
+mod plugin;
+mod prefer;
+mod prestart;
+mod session;
+mod socket;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use pcie_agent_api::{Pool, Registration, Unit};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use self::grace::Grace;
+use self::listing::Row;
+pub(crate) use self::session::keep_registered;
+use crate::checkpoint::Checkpoint;
+use crate::kubelet::device_plugin::ListAndWatchResponse;
+use crate::node::lock;
+
+/// A unit of a pool whose units are sorted, as `Served` keeps them.
+fn unit<'a>(pool: &'a Pool, id: &str) -> Option<&'a Unit> {
+    pool.units.binary_search_by(|unit| unit.id.as_str().cmp(id)).ok().map(|at| &pool.units[at])
+}
+
+fn sorted(mut pool: Pool) -> Arc<Pool> {
+    pool.units.sort_unstable_by(|a, b| a.id.cmp(&b.id));
+    Arc::new(pool)
+}
+
+pub(crate) struct Served {
+    pub name: String,
+    state: Mutex<State>,
+    /// The device list may have to be sent.
+    relist: Notify,
+}
+
+struct State {
+    offer: Arc<Pool>,
+    /// Present while the kubelet has a stream open.
+    listed: Option<Listed>,
+    /// Why the last registration failed or ended.
+    problem: Option<String>,
+}
+
+struct Listed {
+    grace: Grace,
+    rows: Vec<Row<'static>>,
+    send_anyway: bool,
+}
+
+impl Served {
+    pub(crate) fn new(pool: Pool) -> Self {
+        let name = pool.name.clone();
+        let state = State { offer: sorted(pool), listed: None, problem: None };
+        Self { name, state: Mutex::new(state), relist: Notify::new() }
+    }
+
+    pub(crate) fn offer(&self) -> Arc<Pool> {
+        lock(&self.state).offer.clone()
+    }
+
+    pub(crate) fn set_offer(&self, pool: Pool) {
+        lock(&self.state).offer = sorted(pool);
+        self.relist.notify_one();
+    }
+
+    pub(crate) fn is_registered(&self) -> bool {
+        lock(&self.state).listed.is_some()
+    }
+
+    pub(crate) fn registration(&self, checkpoint: &Checkpoint) -> Registration {
+        let state = lock(&self.state);
+        let problem = state.problem.clone().or_else(|| listing::why_withheld(&self.name, checkpoint));
+        Registration { pool: self.name.clone(), registered: state.listed.is_some(), problem }
+    }
+
+    /// The IDs that the last list called Unhealthy.
+    pub(crate) fn listed_unhealthy(&self) -> HashSet<String> {
+        let state = lock(&self.state);
+        let rows = state.listed.iter().flat_map(|listed| &listed.rows);
+        rows.filter(|row| !row.healthy).map(|row| row.id.to_string()).collect()
+    }
+
+    /// Whether the grace hides something from the kubelet, so that its end is worth watching for.
+    pub(crate) fn grace_matters(&self) -> bool {
+        let state = lock(&self.state);
+        let mut ids = state.listed.iter().flat_map(|listed| listed.grace.ids());
+        ids.any(|id| unit(&state.offer, id).is_some_and(|unit| !unit.healthy && !unit.lost))
+    }
+
+    /// A List call that began at `began` showed these pods.
+    pub(crate) fn saw_pods(&self, uids: &HashSet<&str>, began: Instant) {
+        self.update(|listed| listed.grace.saw_pods(uids, began, Instant::now()));
+    }
+
+    pub(crate) fn send_list_again(&self) {
+        self.update(|listed| !std::mem::replace(&mut listed.send_anyway, true));
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Listed) -> bool) {
+        if lock(&self.state).listed.as_mut().is_some_and(change) {
+            self.relist.notify_one();
+        }
+    }
+
+    fn stream_opened(&self, checkpoint: &Checkpoint) {
+        let grace = Grace::new(&self.name, checkpoint, Instant::now());
+        let mut state = lock(&self.state);
+        state.listed = Some(Listed { grace, rows: Vec::new(), send_anyway: true });
+        state.problem = None;
+    }
+
+    /// True if the problem is news.
+    fn stream_closed(&self, problem: &str) -> bool {
+        let mut state = lock(&self.state);
+        state.listed = None;
+        state.problem.replace(problem.to_owned()).as_deref() != Some(problem)
+    }
+
+    /// The list to send, unless the kubelet has it: each one costs it a synced write.
+    fn next_list(&self, checkpoint: &Checkpoint, agent_gone: bool) -> Option<ListAndWatchResponse> {
+        let State { offer, listed: Some(listed), .. } = &mut *lock(&self.state) else { return None };
+        listed.grace.keep_holders(&self.name, checkpoint);
+        let rows = listing::rows(offer, checkpoint, &listed.grace, agent_gone);
+        if !std::mem::take(&mut listed.send_anyway) && rows == listed.rows {
+            return None;
+        }
+        listed.rows = rows.into_iter().map(Row::into_owned).collect();
+        Some(ListAndWatchResponse { devices: listed.rows.iter().map(Row::device).collect() })
+    }
+}
