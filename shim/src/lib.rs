@@ -10,13 +10,14 @@
 //! | `pool`, one each | its offer, the checkpoint | its socket, its registration, its device list |
 //! | `report` | the checkpoint, PodResources, the pod log folders | reports to the agent |
 //!
-//! [`gate`] is a program of its own, run before the kubelet starts.
+//! `gate` is a program of its own, run before the kubelet starts.
 
 mod agent;
 mod allocations;
 mod checkpoint;
+mod cli;
 mod folder;
-pub mod gate;
+mod gate;
 #[doc(hidden)]
 pub mod kubelet;
 mod node;
@@ -30,11 +31,12 @@ use std::sync::Arc;
 
 use pcie_agent_api::service;
 
+pub use cli::run;
 pub use folder::WatchError;
-pub use paths::{DEFAULT_KUBELET_ROOT, DEFAULT_POD_LOGS, Paths};
+pub use paths::Paths;
 
 /// Serves until dropped. Neither the agent nor the kubelet need be there.
-pub async fn run(paths: Paths) -> Result<Infallible, WatchError> {
+pub async fn serve(paths: Paths) -> Result<Infallible, WatchError> {
     let node = Arc::new(node::Node::new(paths));
     let folder = folder::Watcher::new(&node.paths.device_plugins)?;
     node.checkpoint.refresh();

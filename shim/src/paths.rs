@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
-pub const DEFAULT_KUBELET_ROOT: &str = "/var/lib/kubelet";
-pub const DEFAULT_POD_LOGS: &str = "/var/log/pods";
+pub(crate) const DEFAULT_KUBELET_ROOT: &str = "/var/lib/kubelet";
+pub(crate) const DEFAULT_POD_LOGS: &str = "/var/log/pods";
 
 pub(crate) const CHECKPOINT: &str = "kubelet_internal_checkpoint";
 

@@ -23,7 +23,7 @@ use crate::paths::Paths;
 const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub(crate) enum Error {
     #[error("cannot run systemctl, which the gate needs")]
     Spawn(#[source] io::Error),
     #[error("`systemctl {command}` failed: {stderr:?}")]
@@ -36,7 +36,7 @@ pub enum Error {
 
 /// Fences the kubelet if its pods hold units, tells systemd that it may start, and lifts the
 /// fence once it knows those units, or after a minute.
-pub async fn close(paths: &Paths) -> Result<(), Error> {
+pub(crate) async fn close(paths: &Paths) -> Result<(), Error> {
     let fence = Fence::of_this_host();
     // What an earlier run left must not be taken for the admin's settings.
     fence.lift()?;
@@ -67,6 +67,6 @@ pub async fn close(paths: &Paths) -> Result<(), Error> {
 }
 
 /// Gives the kubelet its own settings back, if the gate is closed.
-pub fn open() -> Result<(), Error> {
+pub(crate) fn open() -> Result<(), Error> {
     Fence::of_this_host().lift()
 }

@@ -32,7 +32,7 @@ impl Host {
         // Without this folder the shim would use the machine's own.
         std::fs::create_dir_all(root.join("kubelet/device-plugins")).unwrap();
         let paths = pcie_shim::Paths::new(root.join("agent.sock"), &root.join("kubelet"), root.join("pods"));
-        Self { _shim: Process::spawn(|| _ = tokio::spawn(pcie_shim::run(paths))), folder }
+        Self { _shim: Process::spawn(|| _ = tokio::spawn(pcie_shim::serve(paths))), folder }
     }
 
     fn path(&self, name: &str) -> PathBuf {

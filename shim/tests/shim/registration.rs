@@ -68,7 +68,7 @@ async fn without_the_agent_for_long_free_units_turn_unhealthy() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path();
     let kubelet = Kubelet::start(root, vec![held("web", A)]);
-    tokio::spawn(pcie_shim::run(pcie_shim::Paths::new(root.join("agent.sock"), root, root.join("pods"))));
+    tokio::spawn(pcie_shim::serve(pcie_shim::Paths::new(root.join("agent.sock"), root, root.join("pods"))));
     let agent = Agent::start(&root.join("agent.sock"), both_healthy());
     kubelet.lists(POOL, HEALTHY).await;
     drop(agent);
