@@ -1,0 +1,70 @@
+# docs/testing.md describes these targets.
+
+# The build that the lab installs: debug shares all its work with the tests, release is what ships.
+PROFILE ?= debug
+# Runs only the lab scenarios whose name holds one of these words.
+ONLY ?=
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+SHIPPED := -p pcie-agent -p pcie-shim -p agentctl -p pcie-dra
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
+LAB := $(AS_ROOT) "$(TARGET)/debug/pcie-lab"
+
+# $(call package,PROFILE,FOLDER,MORE ARGUMENTS)
+package = rm -rf "$(2)" && rpmbuild --quiet -bb --build-in-place pcie-agent.spec \
+	--define "_topdir $(TARGET)/rpmbuild" --define "_rpmdir $(2)" --define "programs $(TARGET)/$(1)" \
+	--define '_rpmfilename %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm' $(3)
+# An emulated guest is slow to decompress.
+FOR_LAB := --define '_binary_payload w0.ufdio' --define '_build_id_links none'
+
+.PHONY: debug release deps check test lab soak demo bench rpm lab-rpm lab-up lab-down
+.NOTPARALLEL:
+
+debug:
+	@packaging/deps.sh build
+	cargo build --locked --workspace --all-targets
+
+release:
+	@packaging/deps.sh build
+	cargo build --locked --release $(SHIPPED)
+
+deps:
+	@packaging/deps.sh check rpm lab
+
+check:
+	@packaging/deps.sh check
+	cargo fmt --all --check
+	shellcheck .ci/run packaging/*.sh tests/lab/image/*.sh
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace
+
+test: check lab
+
+lab: deps lab-rpm
+	$(LAB) run $(ONLY)
+
+soak: deps lab-rpm
+	$(LAB) run --soak $(ONLY)
+
+demo: deps lab-rpm
+	$(LAB) demo
+
+bench: release
+	cargo run --locked --release -p pcie-fake --bin bench
+
+rpm: release
+	@packaging/deps.sh rpm
+	$(call package,release,$(TARGET)/rpm)
+	@ls "$(TARGET)"/rpm/*.rpm
+
+lab-rpm: debug $(PROFILE)
+	@packaging/deps.sh rpm
+	@$(call package,$(PROFILE),$(TARGET)/lab/rpm/1,$(FOR_LAB))
+	@$(call package,$(PROFILE),$(TARGET)/lab/rpm/2,$(FOR_LAB) --define 'package_release 2')
+
+lab-up: deps lab-rpm
+	$(LAB) up
+
+lab-down:
+	$(LAB) down
