@@ -1,0 +1,81 @@
+//! Real clients, in unprivileged pods.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::holders::await_holder;
+use super::rules::{GPU, VF, pool, sriov, vf_pool};
+use crate::expect::{equal, mentions};
+use crate::lab::Lab;
+use crate::machine::{CARDS, NIC_NAMES, vf};
+use crate::pod::{TOOL, manifest};
+
+/// Runs a shell command to its end in a pod with one unit, and returns its log.
+fn run_client(lab: &Lab, resource: &str, script: &str) -> Result<String> {
+    let mut pod = manifest("client", &[(resource, 1)]);
+    pod["spec"]["restartPolicy"] = "Never".into();
+    let container = &mut pod["spec"]["containers"][0];
+    container["command"] = json!(["sh", "-c", script]);
+    // Memory that is mapped for DMA counts as locked.
+    container["securityContext"]["capabilities"]["add"] = json!(["IPC_LOCK"]);
+    let pod = lab.submit(&pod)?;
+    pod.await_phase("Succeeded")?;
+    pod.log()
+}
+
+pub(super) fn dpdk_starts_its_port_from_the_variable(lab: &Lab) -> Result<()> {
+    let mac = "02:00:00:00:00:42";
+    lab.defer(&format!("ip link set {} down", NIC_NAMES[0]))?;
+    lab.sh(&format!("ip link set {} up", NIC_NAMES[0]))?;
+    lab.offer(&format!("{}vf = {{ mac = [{mac:?}] }}\n{}", sriov(0, 1), pool(VF, &[&vf(0, 0)])), &[(VF, 1)])?;
+    let testpmd = "RUNTIME_DIRECTORY=/tmp dpdk-testpmd --no-huge -m 64 --no-telemetry --iova-mode=va \
+                   -a $PCIDEVICE_EXAMPLE_COM_VF -- --total-num-mbufs=2048 --no-mlockall --no-numa";
+    mentions(&run_client(lab, VF, testpmd)?, &[&format!("Port 0: {mac}"), "start packet forwarding"])
+}
+
+pub(super) fn qemu_takes_its_device_from_the_variable(lab: &Lab) -> Result<()> {
+    lab.offer(&pool(GPU, &CARDS[..1]), &[(GPU, 1)])?;
+    let qemu = "printf 'info pci\\nquit\\n' | qemu-system-x86_64 -S -m 32 -nodefaults -display none \
+                -monitor stdio -device vfio-pci,host=$PCI_RESOURCE_EXAMPLE_COM_GPU";
+    mentions(&run_client(lab, GPU, qemu)?, &["PCI device 1234:11e8"])
+}
+
+pub(super) fn a_pod_that_is_not_root_gets_units_of_two_pools(lab: &Lab) -> Result<()> {
+    let owner = "owner = \"1000:1000\"\n";
+    let config = vf_pool(1) + owner + &pool(GPU, &CARDS) + owner + "inject = \"paths\"\n";
+    lab.offer(&config, &[(VF, 1), (GPU, 2)])?;
+    let mut pod = manifest("user", &[(VF, 1), (GPU, 2)]);
+    pod["spec"]["securityContext"] = json!({ "runAsUser": 1000, "runAsGroup": 1000 });
+    let report = lab.submit(&pod)?.running()?.report;
+    equal(report.uid, 1000)?;
+    equal(&report.opened, &[&vf(0, 0), CARDS[0], CARDS[1]])?;
+    equal(&report.dma, &CARDS)?;
+    let mut listed: Vec<_> = report.variables["PCI_RESOURCE_EXAMPLE_COM_GPU"].split(',').collect();
+    listed.sort_unstable();
+    equal(listed, CARDS)
+}
+
+pub(super) fn a_host_driver_vf_stays_listed_while_its_netdev_is_in_a_pod(lab: &Lab) -> Result<()> {
+    let (address, network) = (vf(0, 0), "/etc/cni/net.d/05-vf.conflist");
+    lab.defer(&format!("ip link set {} down", NIC_NAMES[0]))?;
+    lab.sh(&format!("ip link set {} up", NIC_NAMES[0]))?;
+    lab.offer(&(vf_pool(1) + "driver = \"host\"\n"), &[(VF, 1)])?;
+    equal(lab.driver(&address)?, "igbvf")?;
+
+    let ipam = json!({ "type": "static", "addresses": [{ "address": "192.0.2.9/24" }] });
+    let plugin = json!({ "type": "host-device", "pciBusID": address, "ipam": ipam });
+    lab.defer(&format!("rm {network}"))?;
+    lab.write(network, &json!({ "cniVersion": "1.0.0", "name": "vf", "plugins": [plugin] }).to_string())?;
+    let mut pod = manifest("netdev", &[(VF, 1)]);
+    pod["spec"]["hostNetwork"] = false.into();
+    pod["spec"]["containers"][0]["command"] = json!([TOOL, "idle"]);
+    let running = lab.submit(&pod)?.running()?;
+    mentions(&lab.sh(&format!("nsenter -n -t {} ip -details link", running.pid))?, &[&address])?;
+
+    lab.sh("systemctl restart pcie-agent")?;
+    equal(&lab.await_state(&address, "leased")?["healthy"], true)?;
+    await_holder(lab, &address, &json!({ "pod": "netdev" }))?;
+    lab.await_allocatable(VF, 1)?;
+    running.pod.delete()?;
+    lab.await_state(&address, "free").map(drop)
+}

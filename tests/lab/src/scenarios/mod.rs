@@ -1,0 +1,88 @@
+//! The scenarios, in the order in which they run. Each starts on a node with no rule and no pod.
+
+mod boots;
+mod changes;
+mod commands;
+mod consumers;
+mod gate;
+mod guards;
+mod handover;
+mod health;
+mod holders;
+mod package;
+mod passthrough;
+mod restarts;
+mod rules;
+mod stuck;
+mod topology;
+
+use anyhow::Result;
+
+use crate::lab::Lab;
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) run: fn(&Lab) -> Result<()>,
+    /// Left to `make soak`.
+    pub(crate) long: bool,
+}
+
+macro_rules! scenarios {
+    ($long:literal: $($module:ident::$name:ident),* $(,)?) => {
+        [$(Scenario { name: stringify!($name), run: $module::$name, long: $long }),*]
+    };
+}
+
+pub(crate) fn all() -> Vec<Scenario> {
+    let always = scenarios![false:
+        passthrough::a_scheduled_pod_opens_its_vf_and_sees_no_other_group,
+        passthrough::p5_a_card_moves_whole_does_dma_and_gets_its_drivers_back,
+        passthrough::devices_that_share_a_group_are_one_unit,
+        passthrough::a_broken_config_leaves_the_running_one_in_force,
+        commands::p9_bind_and_vfs_are_undone_to_the_letter,
+        guards::p4_the_nodes_own_nic_disk_and_display_are_refused,
+        guards::p4_a_disk_in_any_use_is_refused_and_its_idle_twin_is_taken,
+        guards::p4_a_nic_in_any_use_is_refused_and_its_idle_twin_is_taken,
+        guards::p4_a_group_with_a_member_in_use_is_refused_unless_forced,
+        guards::p4_what_the_host_used_is_refused_at_boot_before_it_is_used_again,
+        holders::who_names_a_pod_with_or_without_the_kubelet_and_history_keeps_it,
+        holders::who_finds_a_static_pod_and_one_allocated_while_the_agent_was_down,
+        holders::a_host_process_makes_its_unit_unallocatable_until_it_closes,
+        handover::p3_release_one_reset_and_prepare_come_between_two_pods,
+        handover::p3_an_init_container_or_a_restart_costs_no_reset,
+        handover::p3_a_finished_pod_that_is_kept_gives_its_unit_up,
+        handover::a_hook_that_fails_or_hangs_keeps_the_container_from_starting,
+        restarts::p1_restarting_or_killing_any_party_disturbs_no_pod,
+        restarts::pods_created_while_the_agent_restarts_all_start,
+        restarts::an_empty_pool_rejects_a_pod_that_skips_the_scheduler,
+        topology::pods_run_under_single_numa_node_with_and_without_a_known_node,
+        topology::a_request_stays_on_one_numa_node_and_under_the_nearest_bridge,
+        changes::p7_pools_change_and_the_rpm_upgrades_around_a_running_pod,
+        changes::p7_a_change_to_a_held_unit_waits_for_its_pod_and_can_be_cancelled,
+        health::p6_a_card_that_is_plugged_and_pulled_comes_and_goes,
+        health::p6_an_outside_unbind_and_destroyed_vfs_are_reported_and_repaired,
+        health::p6_an_uncorrectable_error_withholds_a_unit_for_a_while,
+        health::p6_a_lost_carrier_is_seen_without_opening_locking_or_waking_a_device,
+        stuck::p8_an_unbind_blocked_in_the_kernel_stops_nothing_else,
+        consumers::dpdk_starts_its_port_from_the_variable,
+        consumers::qemu_takes_its_device_from_the_variable,
+        consumers::a_pod_that_is_not_root_gets_units_of_two_pools,
+        consumers::a_host_driver_vf_stays_listed_while_its_netdev_is_in_a_pod,
+        package::the_group_may_only_read_and_others_cannot_connect,
+        package::the_units_are_sandboxed,
+        package::p9_give_back_and_removal_leave_the_host_as_it_was,
+        package::p1_removing_the_package_touches_no_device,
+        gate::with_the_gate_pods_survive_3_cold_starts_and_a_late_shim,
+        gate::the_gate_opens_when_killed_or_when_the_shim_never_comes,
+        boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
+        boots::p5_a_power_cut_during_apply_ends_in_the_new_state_and_can_be_undone,
+        boots::without_an_iommu_nothing_is_unbound_and_the_mend_is_named,
+        boots::a_pf_whose_driver_loads_late_gets_its_vfs,
+    ];
+    let long = scenarios![true:
+        commands::p9_a_drive_cycles_50_times_and_its_twin_never_moves,
+        gate::with_the_gate_pods_survive_17_more_cold_starts,
+        gate::without_the_gate_a_late_shim_loses_pods,
+    ];
+    always.into_iter().chain(long).collect()
+}
