@@ -1,0 +1,114 @@
+//! What matters here of a ResourceClaim. Pure.
+
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use pcie_agent_api::{Pod, Tenant};
+
+use crate::{device, driver};
+
+/// On a claim made from a template: its name in the pod's spec.
+const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Allocated {
+    pub request: String,
+    pub id: String,
+    /// Asked for with `adminAccess`, which takes no notice of other holders.
+    pub admin: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Claim {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub name_in_pod: Option<String>,
+    pub pods: Vec<Pod>,
+    /// In the scheduler's order.
+    pub units: Vec<Allocated>,
+}
+
+impl Claim {
+    /// `None` unless it has been allocated a unit of this node.
+    pub(crate) fn on(node: &str, claim: ResourceClaim) -> Option<Self> {
+        let status = claim.status?;
+        let results = status.allocation?.devices?.results?.into_iter();
+        let units = results.filter(|result| result.driver == driver::NAME && result.pool == node).filter_map(
+            |result| {
+                // Containers name the request, never the alternative of it that was chosen.
+                let request = result.request.split('/').next()?.to_owned();
+                Some(Allocated {
+                    request,
+                    id: device::id(&result.device)?,
+                    admin: result.admin_access == Some(true),
+                })
+            },
+        );
+        let units = Some(units.collect::<Vec<_>>()).filter(|units| !units.is_empty())?;
+        let pods = status.reserved_for.into_iter().flatten().filter(|user| user.resource == "pods");
+        Some(Self {
+            uid: claim.metadata.uid?,
+            namespace: claim.metadata.namespace?,
+            name: claim.metadata.name?,
+            name_in_pod: claim.metadata.annotations.and_then(|mut all| all.remove(POD_CLAIM_NAME)),
+            pods: pods
+                .map(|pod| Pod { uid: pod.uid, name: Some(pod.name), containers: Vec::new() })
+                .collect(),
+            units,
+        })
+    }
+
+    pub(crate) fn tenant(&self) -> Tenant {
+        let (namespace, claim) = (Some(self.namespace.clone()), Some(self.name.clone()));
+        Tenant { uid: self.uid.clone(), namespace, claim, pods: self.pods.clone() }
+    }
+
+    /// Each unit is its request and its ID.
+    #[cfg(test)]
+    pub(crate) fn of(units: &[(&str, &str)]) -> Self {
+        let unit = |&(request, id): &(&str, &str)| Allocated {
+            request: request.into(),
+            id: id.into(),
+            admin: false,
+        };
+        let [uid, namespace, name] = ["1d", "ns", "claim"].map(str::to_owned);
+        Self {
+            uid,
+            namespace,
+            name,
+            name_in_pod: None,
+            pods: Vec::new(),
+            units: units.iter().map(unit).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_this_drivers_units_on_this_node_count() {
+        let result = |driver, pool, device| json!({"request": "nic/fast", "driver": driver, "pool": pool, "device": device});
+        let claim: ResourceClaim = serde_json::from_value(json!({
+            "metadata": {"uid": "1d", "namespace": "ns", "name": "claim"},
+            "spec": {},
+            "status": {
+                "allocation": {"devices": {"results": [
+                    result("other.io", "a", "pci-0000-01-00-0"),
+                    result("pcie-agent.io", "a", "pci-0000-02-00-0"),
+                    result("pcie-agent.io", "b", "pci-0000-03-00-0"),
+                ]}},
+                "reservedFor": [{"resource": "pods", "name": "web", "uid": "u"}, {"resource": "vms", "name": "x", "uid": "v"}],
+            },
+        }))
+        .unwrap();
+        let pods = vec![Pod { uid: "u".into(), name: Some("web".into()), containers: vec![] }];
+        assert_eq!(
+            Claim::on("a", claim.clone()),
+            Some(Claim { pods, ..Claim::of(&[("nic", "0000:02:00.0")]) })
+        );
+        assert_eq!(Claim::on("c", claim), None);
+    }
+}

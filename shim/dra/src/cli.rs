@@ -1,0 +1,68 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+use pcie_agent_api::{DEFAULT_SOCKET, service};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::cluster::{self, Cluster};
+use crate::driver::Driver;
+use crate::kubelet::Sockets;
+use crate::metadata::Files;
+use crate::{agent, report};
+
+/// Serves pcie-agent's pools through Dynamic Resource Allocation.
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    /// How to reach the API server [default: as kubectl would]
+    #[arg(long, value_name = "PATH")]
+    kubeconfig: Option<PathBuf>,
+    /// This node's name in the cluster [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The agent's socket
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+    /// The kubelet's --root-dir
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    kubelet_root: PathBuf,
+}
+
+async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
+    let node = match args.node {
+        Some(node) => node,
+        None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
+    };
+    // As the kubelet does with its own name.
+    let node = node.trim().to_lowercase();
+    let files = Files::new("/run/pcie-dra".into(), "/run/cdi".into());
+    let driver = Arc::new(Driver::new(node, Cluster::new(args.kubeconfig), files));
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let sockets = Sockets::bind(&driver, &std::path::absolute(args.kubelet_root)?)?;
+    service::notify_ready();
+    tokio::select! {
+        error = sockets.keep_in_place() => Err(error.into()),
+        never = agent::follow(&driver, &args.socket) => match never {},
+        never = cluster::follow(&driver) => match never {},
+        never = report::run(&driver) => match never {},
+        () = service::feed_watchdog(async || ()) => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+/// The whole program, on the process's own arguments.
+#[tokio::main(flavor = "current_thread")]
+pub async fn run() -> ExitCode {
+    let args = Args::parse();
+    service::init_logging();
+    match serve(args).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{}", service::chain(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}
