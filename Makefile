@@ -36,7 +36,6 @@ check:
 	cargo fmt --all --check
 	shellcheck .ci/run packaging/*.sh tests/lab/image/*.sh
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo build --locked --workspace --all-targets
 	cargo test --locked --workspace
 
 test: check lab

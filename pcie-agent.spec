@@ -126,8 +126,10 @@ systemd-sysusers %{_sysusersdir}/pcie-agent.conf || :
 %{_datadir}/zsh/site-functions/_agentctl
 %{_datadir}/fish/vendor_completions.d/agentctl.fish
 %{_datadir}/%{name}
+%exclude %{_datadir}/%{name}/examples/dra
 %{_mandir}/man*/*
 
 %files -n pcie-dra
 %{_bindir}/pcie-dra
 %{_unitdir}/pcie-dra.service
+%{_datadir}/%{name}/examples/dra

@@ -84,6 +84,11 @@ impl Lab {
         Ok(fs::write(self.path("spoilt"), "")?)
     }
 
+    /// For work that leaves the guest as it found it only if it runs to its end.
+    pub(crate) fn spoiling_if_it_fails(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        work().or_else(|error| self.spoil().and(Err(error)))
+    }
+
     /// Has a shell command run in the guest before the next scenario, however this one ends. The last
     /// runs first, and one that fails is passed over, since the scenario may have undone it already.
     pub(crate) fn defer(&self, script: &str) -> Result<()> {

@@ -25,17 +25,15 @@ pub(super) fn p6_a_card_that_is_plugged_and_pulled_comes_and_goes(lab: &Lab) -> 
     lab.offer(&pool(GPU, &[CARDS[0], HOTPLUG]), &[(GPU, 1)])?;
     let plug = || monitor::execute("device_add", &json!({ "driver": "edu", "bus": "spare", "id": "extra" }));
     let pull = || monitor::execute("device_del", &json!({ "id": "extra" }));
-    let plug_and_pull = || {
+    lab.spoiling_if_it_fails(|| {
         for _ in 0..2 {
             wait::until(plug)?;
             lab.await_allocatable(GPU, 2)?;
             wait::until(pull)?;
             await_fault(lab, HOTPLUG, "gone", GPU, 1)?;
         }
-        anyhow::Ok(())
-    };
-    // Only a new guest is sure to have an empty port.
-    plug_and_pull().or_else(|error| lab.spoil().and(Err(error)))
+        Ok(())
+    })
 }
 
 pub(super) fn p6_an_outside_unbind_and_destroyed_vfs_are_reported_and_repaired(lab: &Lab) -> Result<()> {

@@ -3,6 +3,7 @@
 mod aer;
 mod edu;
 mod hold;
+mod old_plugin;
 mod serve;
 mod vfio;
 
@@ -20,9 +21,13 @@ fn main() -> Result<()> {
         ["touch"] => hold::touch(),
         ["idle"] => hold::idle(),
         ["note", step] => note(step),
+        ["old-plugin", resource, addresses @ ..] => old_plugin::serve(resource, addresses),
         ["aer", address] => aer::inject_uncorrectable(address),
         _ => {
-            bail!("usage: pcie-lab-guest serve | hold [ADDRESS...] | touch | idle | note STEP | aer ADDRESS")
+            bail!(
+                "usage: pcie-lab-guest serve | hold [ADDRESS...] | touch | idle | note STEP | aer ADDRESS \
+             | old-plugin RESOURCE ADDRESS..."
+            )
         }
     }
 }

@@ -5,7 +5,6 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::{io, ptr};
 
 use anyhow::{Context, Result};
@@ -29,9 +28,8 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn open(address: &str) -> Result<Self> {
-        let link = fs::read_link(format!("/sys/bus/pci/devices/{address}/iommu_group"))?;
-        let container = open(Path::new("/dev/vfio/vfio"))?;
-        let group = open(&Path::new("/dev/vfio").join(link.file_name().context("no group number")?))?;
+        let container = open("/dev/vfio/vfio")?;
+        let group = open(&group_node(address)?)?;
         let (mut container_fd, name) = (container.as_raw_fd(), CString::new(address)?);
         // SAFETY: these take a pointer to a descriptor, a number and a C string, and the last returns a
         // descriptor that nothing else owns.
@@ -77,8 +75,13 @@ impl Device {
     }
 }
 
-fn open(node: &Path) -> Result<File> {
-    File::options().read(true).write(true).open(node).with_context(|| node.display().to_string())
+pub(crate) fn group_node(address: &str) -> Result<String> {
+    let link = fs::read_link(format!("/sys/bus/pci/devices/{address}/iommu_group"))?;
+    Ok(format!("/dev/vfio/{}", link.file_name().context("no group number")?.display()))
+}
+
+fn open(node: &str) -> Result<File> {
+    File::options().read(true).write(true).open(node).with_context(|| node.to_owned())
 }
 
 /// # Safety
