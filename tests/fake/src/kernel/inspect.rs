@@ -91,6 +91,11 @@ impl FakeKernel {
         self.lock().log.clear();
     }
 
+    /// How many ops are queued behind one that holds its device's lock.
+    pub fn waiting(&self) -> usize {
+        self.lock().waiting
+    }
+
     /// The unbinds, resets and resizes that hit a device in use.
     pub fn harm(&self) -> Vec<String> {
         self.lock().harm.clone()

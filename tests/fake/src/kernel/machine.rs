@@ -20,6 +20,8 @@ pub(super) struct Machine {
     pub(super) live: Live,
     pub(super) traps: Traps,
     pub(super) log: Vec<Op>,
+    /// Ops that wait for a device lock.
+    pub(super) waiting: usize,
     pub(super) harm: Vec<String>,
     /// Gives false once its subscriber has gone.
     pub(super) sinks: Vec<Box<dyn Fn(Event) -> bool + Send>>,

@@ -72,6 +72,7 @@ impl FakeKernel {
             live: machine::Live::default(),
             traps: traps::Traps::default(),
             log: Vec::new(),
+            waiting: 0,
             harm: Vec::new(),
             sinks: Vec::new(),
             muted: false,

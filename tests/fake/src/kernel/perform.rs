@@ -48,8 +48,10 @@ impl Kernel for FakeKernel {
 impl FakeKernel {
     pub(super) fn run(&self, op: &Op, may_block: bool) -> Result<Reply, OpError> {
         let lock = device_lock(op);
-        let mut machine =
-            self.wait(self.lock(), |machine| lock.is_some_and(|lock| machine.live.locked.contains(&lock)));
+        let mut machine = self.lock();
+        machine.waiting += 1;
+        machine = self.wait(machine, |machine| lock.is_some_and(|lock| machine.live.locked.contains(&lock)));
+        machine.waiting -= 1;
         if machine.traps.killed {
             return Err(OpError::new(Errno::EINTR as i32));
         }

@@ -103,9 +103,10 @@ impl FakeKernel {
         self.trap(move |point| matches!(point, Point::Before(op) if chosen(op)).then_some(fault))
     }
 
-    /// Ends the effect of a [`Fault::Kill`], and names the process group that the next one hits.
-    pub fn revive(&self, victim: Option<Pid>) {
+    /// Ends the effect of a [`Fault::Kill`]. `start` gives the process group that the next one
+    /// hits, and no op is served until it has.
+    pub fn revive(&self, start: impl FnOnce() -> Option<Pid>) {
         let traps = &mut self.lock().traps;
-        (traps.killed, traps.victim) = (false, victim);
+        (traps.killed, traps.victim) = (false, start());
     }
 }

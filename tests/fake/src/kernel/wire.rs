@@ -62,6 +62,7 @@ impl FakeKernel {
 }
 
 /// The fake kernel of the test that started this process.
+#[derive(Clone)]
 pub struct Remote {
     root: Root,
     socket: PathBuf,
