@@ -2,7 +2,7 @@
 
 # The build that the lab installs: debug shares all its work with the tests, release is what ships.
 PROFILE ?= debug
-# Runs only the lab scenarios whose name holds one of these words.
+# Runs only the lab scenarios whose name holds one of these words, or these sections of the benchmark.
 ONLY ?=
 
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -50,7 +50,8 @@ demo: deps lab-rpm
 	$(LAB) demo
 
 bench: release
-	cargo run --locked --release -p pcie-fake --bin bench
+	cargo run --locked --release -p pcie-fake --bin bench -- $(ONLY)
+	$(if $(ONLY),,$(MAKE) lab PROFILE=release ONLY=bench_)
 
 rpm: release
 	@packaging/deps.sh rpm

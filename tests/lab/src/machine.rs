@@ -1,6 +1,4 @@
 //! The guest's hardware, and the addresses at which the guest finds it.
-//!
-//! An NVMe controller at 0000:07:00.0 has 120 VFs, for scale.
 
 pub(crate) const DISPLAY: &str = "0000:00:01.0";
 pub(crate) const UPLINK: &str = "0000:00:03.0";
@@ -13,6 +11,8 @@ pub(crate) const CARDS: [&str; 2] = ["0000:03:00.0", "0000:04:00.0"];
 pub(crate) const AUDIO: [&str; 2] = ["0000:03:00.1", "0000:04:00.1"];
 /// Two NVMe drives of one model, with the serials `DRIVE-A` and `DRIVE-B`.
 pub(crate) const DRIVES: [&str; 2] = ["0000:05:00.0", "0000:06:00.0"];
+/// An NVMe controller with 120 VFs.
+pub(crate) const MANY_VFS: &str = "0000:07:00.0";
 /// Where a device added to the port `spare` appears.
 pub(crate) const HOTPLUG: &str = "0000:08:00.0";
 /// A conventional bridge, and the two NICs behind it, which share its group.

@@ -1,5 +1,6 @@
 //! The scenarios, in the order in which they run. Each starts on a node with no rule and no pod.
 
+mod bench;
 mod boots;
 mod changes;
 mod commands;
@@ -85,6 +86,8 @@ pub(crate) fn all() -> Vec<Scenario> {
         commands::p9_a_drive_cycles_50_times_and_its_twin_never_moves,
         gate::with_the_gate_pods_survive_17_more_cold_starts,
         gate::without_the_gate_a_late_shim_loses_pods,
+        bench::bench_120_vfs_from_none_to_allocatable,
+        bench::bench_two_pfs_at_once,
     ];
     always.into_iter().chain(long).collect()
 }

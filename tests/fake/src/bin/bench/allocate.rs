@@ -1,0 +1,113 @@
+//! Allocate, on a quiet node and on a busy one.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use nix::sys::stat::Mode;
+use pcie_fake::{parsed, wait_until};
+use pcie_shim::kubelet::device_plugin::{AllocateRequest, ContainerAllocateRequest};
+use pcie_vfio::{Kernel, Op};
+
+use crate::meter::{Samples, resident_mib};
+use crate::rig::{NULL, ONE_POOL, POOL, Process, Rig, VFS, VFS_PER_CARD, card, card_address};
+use crate::sandbox::Sandbox;
+use crate::table::Table;
+use crate::uevents;
+
+const P50_LIMIT: f64 = 1.6;
+const P99_LIMIT: f64 = 1.9;
+const CALLS: usize = 2000;
+/// Ours and the null plugin take turns of this many calls, so that both meet the same noise.
+const TURN: usize = 200;
+
+/// One call after another, each for the next device.
+fn allocate(rig: &Rig<'_>, resource: &str, from: usize, calls: usize) -> Result<Vec<Duration>> {
+    let ids = rig.kubelet.healthy(resource);
+    Ok(rig.kubelet.call(resource, |mut plugin| async move {
+        let mut took = Vec::new();
+        for id in ids.iter().cycle().skip(from).take(calls) {
+            let container_requests = vec![ContainerAllocateRequest { devices_ids: vec![id.clone()] }];
+            let began = Instant::now();
+            plugin.allocate(AllocateRequest { container_requests }).await?;
+            took.push(began.elapsed());
+        }
+        Ok(took)
+    })?)
+}
+
+/// Ours, then the null plugin's.
+pub(crate) fn in_turns(rig: &Rig<'_>) -> Result<[Samples; 2]> {
+    let [mut ours, mut null] = [Samples::default(), Samples::default()];
+    for from in (0..CALLS).step_by(TURN) {
+        ours.0.extend(allocate(rig, POOL, from, TURN)?);
+        null.0.extend(allocate(rig, NULL, from, TURN)?);
+    }
+    Ok([ours, null])
+}
+
+pub(crate) fn quiet_and_busy(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
+    let rig = Rig::new(sandbox, VFS, ONE_POOL)?;
+    let (daemons, floor) = (rig.ours()?, rig.null()?);
+    std::thread::sleep(Duration::from_secs(1));
+    let [ours, null] = in_turns(&rig)?;
+    let (resident, floor) = (resident_mib(&daemons)?, resident_mib(std::slice::from_ref(&floor))?);
+    let against = format!("{:.1} × null ({floor:.1} MiB)", resident / floor);
+    let what = "agent and shim resident, after 2,000 Allocates";
+    table.row(what, &format!("{resident:.1} MiB"), &against, "16 MiB", resident <= 16.0);
+    let mut rows = |during: &str, ours: Samples, slack: f64| {
+        for (percent, limit) in [(50, P50_LIMIT), (99, P99_LIMIT)] {
+            let floor = ("null", null.percentile(percent));
+            table.ratio(
+                &format!("Allocate p{percent}{during}"),
+                ours.percentile(percent),
+                floor,
+                limit * slack,
+            );
+        }
+    };
+    rows("", ours, 1.0);
+    rows(", during a resize", during_resize(&rig)?, 2.0);
+    rows(", during a disk write that hangs", during_disk_write(&rig)?, 2.0);
+    Ok(())
+}
+
+/// The agent's write to `sriov_numvfs`, a FIFO, hangs while the VFs appear, each with its uevents.
+fn during_resize(rig: &Rig<'_>) -> Result<Samples> {
+    let index = VFS / usize::from(VFS_PER_CARD);
+    let (address, kernel) = (card_address(index), &rig.kernel);
+    uevents::forward(kernel)?;
+    kernel.plug(card(index, 0).tune_sriov(|sriov| sriov.time_per_vf = Duration::from_millis(10)));
+    let file = |name: &str| format!("sys/bus/pci/devices/{address}/{name}");
+    nix::unistd::mkfifo(&kernel.path(file("sriov_numvfs")), Mode::S_IRWXU)?;
+    rig.configure(&format!("{ONE_POOL}[[sriov]]\nmatch = {{ address = \"{address}\" }}\nvfs = \"max\"\n"))?;
+    let _apply = Process::spawn(&mut rig.agentctl(&["apply"]))?;
+    wait_until("the resize to begin", || {
+        kernel.read(&file("sriov_drivers_autoprobe")).is_some_and(|on| on.starts_with('0'))
+    });
+    let resize = Op::SetVfCount { pf: parsed(&address), count: VFS_PER_CARD };
+    let samples = std::thread::scope(|scope| {
+        let (resizing, mut samples) = (scope.spawn(|| kernel.perform(&resize)), Samples::default());
+        while !resizing.is_finished() {
+            samples.0.extend(allocate(rig, POOL, samples.0.len() % VFS, TURN)?);
+        }
+        anyhow::Ok(samples)
+    })?;
+    ensure!(
+        kernel.read(&file("sriov_numvfs")) == Some(format!("{VFS_PER_CARD}\n")),
+        "the agent made no resize"
+    );
+    rig.listed(POOL, VFS + usize::from(VFS_PER_CARD));
+    Ok(samples)
+}
+
+/// The file that the store writes next is a FIFO with no reader, so a commit never ends.
+fn during_disk_write(rig: &Rig<'_>) -> Result<Samples> {
+    std::thread::sleep(Duration::from_secs(1));
+    nix::unistd::mkfifo(&rig.state.join("state.json.new"), Mode::S_IRWXU)?;
+    let mut cordon = Process::spawn(&mut rig.agentctl(&["cordon", &rig.kubelet.healthy(POOL)[0]]))?;
+    std::thread::sleep(Duration::from_millis(200));
+    let samples = Samples(allocate(rig, POOL, 0, CALLS)?);
+    let fifo_is_there = rig.state.join("state.json.new").exists();
+    ensure!(fifo_is_there && cordon.0.try_wait()?.is_none(), "the commit did not hang");
+    Ok(samples)
+}

@@ -1,0 +1,65 @@
+//! `bench [SECTION...]`: the release binaries beside a null plugin, on a made-up host.
+//!
+//! Prints one Markdown table. `docs/performance.md` has the method.
+
+mod allocate;
+mod footprint;
+mod leases;
+mod meter;
+mod rig;
+mod sandbox;
+mod start;
+mod table;
+mod uevents;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::sandbox::Sandbox;
+use crate::table::Table;
+
+type Section = fn(&Sandbox, &mut Table) -> Result<()>;
+
+const SECTIONS: [(&str, Section); 9] = [
+    ("allocate", allocate::quiet_and_busy),
+    ("prestart", leases::prestart),
+    ("start", start::first_list),
+    ("register", start::new_kubelet),
+    ("uevent", uevents::changed_list),
+    ("scale", footprint::scale),
+    ("agentctl", leases::agentctl),
+    ("idle", footprint::idle),
+    ("cycles", footprint::cycles),
+];
+
+fn main() -> Result<()> {
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(unknown) = chosen.iter().find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
+        bail!("there is no section {unknown:?}, only {}", SECTIONS.map(|(name, _)| name).join(", "));
+    }
+    let programs = PathBuf::from(std::env::current_exe()?.parent().context("a folder")?);
+    let Some(sandbox) = Sandbox::inside(&programs)? else {
+        ensure!(!cfg!(debug_assertions), "figures come from a release build: run `make bench`");
+        build(&["-p", "pcie-fake", "--bin", "null-plugin"])?;
+        build(&["-p", "pcie-agent", "-p", "pcie-shim", "-p", "agentctl", "-p", "pcie-dra"])?;
+        return sandbox::enter(&programs, &chosen);
+    };
+    let mut table = Table::begin()?;
+    for (name, section) in SECTIONS {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            section(&sandbox, &mut table).with_context(|| format!("in the section {name}"))?;
+        }
+    }
+    table.end();
+    Ok(())
+}
+
+/// Apart from this crate, so that none of its features reach the shipped binaries.
+fn build(targets: &[&str]) -> Result<()> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR"))).args(["build", "--release", "--locked"]);
+    ensure!(cargo.args(targets).status()?.success(), "cannot build {targets:?}");
+    Ok(())
+}

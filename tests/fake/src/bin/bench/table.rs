@@ -1,0 +1,50 @@
+//! The figures as Markdown, a row as soon as it is known.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub(crate) struct Table {
+    missed: usize,
+}
+
+pub(crate) fn time(time: Duration) -> String {
+    match time.as_micros() {
+        micros @ ..1000 => format!("{micros} µs"),
+        _ => format!("{:.1} ms", time.as_secs_f64() * 1e3),
+    }
+}
+
+impl Table {
+    pub(crate) fn begin() -> Result<Self> {
+        let cpus = std::fs::read_to_string("/proc/cpuinfo")?;
+        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
+        let cores = std::thread::available_parallelism()?;
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+        let load = std::fs::read_to_string("/proc/loadavg")?;
+        let (model, load) = (model.unwrap_or("an unknown CPU"), load.split(' ').next().unwrap_or_default());
+        println!("{cores} cores of {model}, Linux {}, load {load} at the start.\n", release.trim());
+        println!("| what | figure | against | target | met |\n|---|---|---|---|---|");
+        Ok(Self { missed: 0 })
+    }
+
+    pub(crate) fn row(&mut self, what: &str, figure: &str, against: &str, target: &str, met: bool) {
+        self.missed += usize::from(!met);
+        println!("| {what} | {figure} | {against} | {target} | {} |", if met { "yes" } else { "**no**" });
+    }
+
+    /// A time that may be up to `limit` times that of `floor`.
+    pub(crate) fn ratio(&mut self, what: &str, figure: Duration, floor: (&str, Duration), limit: f64) {
+        let ratio = figure.div_duration_f64(floor.1);
+        let against = format!("{ratio:.2} × {} ({})", floor.0, time(floor.1));
+        self.row(what, &time(figure), &against, &format!("{limit:.1} ×"), ratio <= limit);
+    }
+
+    pub(crate) fn within(&mut self, what: &str, figure: Duration, against: &str, limit: Duration) {
+        self.row(what, &time(figure), against, &time(limit), figure <= limit);
+    }
+
+    pub(crate) fn end(self) {
+        println!("\nTargets missed: {}.", self.missed);
+    }
+}
