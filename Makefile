@@ -11,13 +11,13 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH
 LAB := $(AS_ROOT) "$(TARGET)/debug/pcie-lab"
 
 # $(call package,PROFILE,FOLDER,MORE ARGUMENTS)
-package = rm -rf "$(2)" && rpmbuild --quiet -bb --build-in-place pcie-agent.spec \
+package = rm -rf "$(2)" && rpmbuild --quiet -bb pcie-agent.spec --define "checkout $(CURDIR)" \
 	--define "_topdir $(TARGET)/rpmbuild" --define "_rpmdir $(2)" --define "programs $(TARGET)/$(1)" \
 	--define '_rpmfilename %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm' $(3)
 # An emulated guest is slow to decompress.
 FOR_LAB := --define '_binary_payload w0.ufdio' --define '_build_id_links none'
 
-.PHONY: debug release deps check test lab soak demo bench rpm lab-rpm lab-up lab-down
+.PHONY: debug release deps check test lab soak demo bench rpm srpm lab-rpm lab-up lab-down
 .NOTPARALLEL:
 
 debug:
@@ -57,6 +57,15 @@ rpm: release
 	@packaging/deps.sh rpm
 	$(call package,release,$(TARGET)/rpm)
 	@ls "$(TARGET)"/rpm/*.rpm
+
+# For a build on Fedora or RHEL: rpmbuild --rebuild target/srpm/*.src.rpm
+srpm:
+	@packaging/deps.sh rpm
+	@mkdir -p "$(TARGET)/srpm"
+	name=$$(rpmspec --query --srpm --queryformat '%{NAME}-%{VERSION}' pcie-agent.spec) && \
+		git archive --prefix="$$name/" --output="$(TARGET)/srpm/$$name.tar.gz" HEAD
+	rpmbuild -bs pcie-agent.spec --define "_topdir $(TARGET)/rpmbuild" \
+		--define "_sourcedir $(TARGET)/srpm" --define "_srcrpmdir $(TARGET)/srpm"
 
 lab-rpm: debug $(PROFILE)
 	@packaging/deps.sh rpm

@@ -1,4 +1,4 @@
-# With --define 'programs DIR', the programs in DIR are packaged and nothing is compiled.
+# With --define 'programs DIR' --define 'checkout DIR', nothing is unpacked or compiled.
 %global program_dir %{?programs}%{!?programs:target/release}
 # The release profile strips them, which leaves nothing for a debuginfo package.
 %global debug_package %{nil}
@@ -7,6 +7,8 @@
 
 # Debian's rpm has no systemd macros. These stand in, and make a package that works on Fedora and RHEL too.
 %if %{undefined _unitdir}
+# Its script for compressing man pages does not run under dash.
+%global __brp_compress %{nil}
 %global _unitdir /usr/lib/systemd/system
 %global _udevrulesdir /usr/lib/udev/rules.d
 %global _sysusersdir /usr/lib/sysusers.d
@@ -57,6 +59,7 @@ cargo build --release --locked -p pcie-agent -p pcie-shim -p agentctl -p pcie-dr
 %endif
 
 %install
+%{?checkout:cd "%{checkout}"}
 for program in pcie-agent pcie-shim agentctl pcie-dra; do
     install -Dsm755 -t %{buildroot}%{_bindir} "%{program_dir}/$program"
 done
@@ -91,8 +94,8 @@ cp -r examples "$share"/%{name}/
 systemd-sysusers %{_sysusersdir}/pcie-agent.conf || :
 %systemd_post %{node_units} pcie-gate.service
 
-# Stopping the units touches no device. `agentctl give-back` returns the devices, if run before.
 %preun
+# Stopping the units touches no device. `agentctl give-back` returns the devices, if run before.
 %systemd_preun %{node_units} pcie-gate.service
 
 %postun
