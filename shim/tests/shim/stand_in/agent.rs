@@ -19,7 +19,6 @@ pub(crate) struct Memory {
     pub silent: bool,
     pub refusal: Option<&'static str>,
     pub prepared: Vec<PrepareRequest>,
-    pub released: Vec<String>,
     pub reports: Vec<Report>,
 }
 
@@ -66,7 +65,7 @@ impl Agent {
 type Reply<T> = Result<Response<T>, tonic::Status>;
 
 fn unused<T>() -> Reply<T> {
-    Err(tonic::Status::unimplemented("not for the kubelet's side"))
+    Err(tonic::Status::unimplemented("the shim never calls this"))
 }
 
 impl Service {
@@ -100,15 +99,14 @@ impl agent_server::Agent for Service {
         self.memory.lock().unwrap().prepared.push(request.get_ref().clone());
         self.grant(request.get_ref().units.as_ref().unwrap()).await
     }
-    async fn release(&self, request: Request<ReleaseRequest>) -> Reply<Empty> {
-        self.memory.lock().unwrap().released.push(request.into_inner().claim_uid);
-        Ok(Response::new(Empty {}))
-    }
     async fn report_holders(&self, report: Request<Report>) -> Reply<Empty> {
         self.memory.lock().unwrap().reports.push(report.into_inner());
         Ok(Response::new(Empty {}))
     }
 
+    async fn release(&self, _: Request<ReleaseRequest>) -> Reply<Empty> {
+        unused()
+    }
     async fn get_status(&self, _: Request<Empty>) -> Reply<Status> {
         unused()
     }

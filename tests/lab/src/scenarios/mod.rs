@@ -3,8 +3,12 @@
 mod bench;
 mod boots;
 mod changes;
+mod claims;
 mod commands;
 mod consumers;
+mod dra;
+mod dra_restarts;
+mod dra_slices;
 mod gate;
 mod guards;
 mod handover;
@@ -75,6 +79,12 @@ pub(crate) fn all() -> Vec<Scenario> {
         package::the_units_are_sandboxed,
         package::p9_give_back_and_removal_leave_the_host_as_it_was,
         package::p1_removing_the_package_touches_no_device,
+        dra::dra_claims_pick_by_address_by_serial_and_by_numa_node,
+        dra::p3_dra_deleting_the_pod_runs_release_and_the_reset,
+        dra::p3_dra_and_the_device_plugin_never_offer_a_held_unit_twice,
+        dra::dra_may_do_no_more_than_its_job,
+        dra_slices::p6_dra_a_pulled_or_cordoned_unit_leaves_its_slice,
+        dra_restarts::p1_dra_restarts_and_an_api_server_outage_disturb_no_pod,
         gate::with_the_gate_pods_survive_3_cold_starts_and_a_late_shim,
         gate::the_gate_opens_when_killed_or_when_the_shim_never_comes,
         boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
@@ -84,6 +94,9 @@ pub(crate) fn all() -> Vec<Scenario> {
     ];
     let long = scenarios![true:
         commands::p9_a_drive_cycles_50_times_and_its_twin_never_moves,
+        dra_slices::dra_health_reaches_the_kubelet,
+        dra_slices::dra_134_units_span_two_slices_and_an_idle_node_writes_nothing,
+        dra_restarts::p2_dra_after_a_reboot_a_pod_waits_for_a_late_driver_and_gets_the_same_unit,
         gate::with_the_gate_pods_survive_17_more_cold_starts,
         gate::without_the_gate_a_late_shim_loses_pods,
         bench::bench_120_vfs_from_none_to_allocatable,
