@@ -201,6 +201,16 @@ impl Root {
         function
     }
 
+    /// Whether it is still the same function, in the same group and on the same driver.
+    pub fn unchanged(&self, function: &Function) -> bool {
+        let path = self.device(function.address);
+        path.symlink_metadata().is_ok_and(|entry| entry.ino() == function.incarnation)
+            && Folder::open(&path).is_ok_and(|folder| {
+                folder.target("driver") == function.driver
+                    && folder.target("iommu_group").map(GroupId) == function.group
+            })
+    }
+
     pub fn driver_of(&self, address: Address) -> Option<Driver> {
         Folder::open(&self.device(address)).ok()?.target("driver")
     }

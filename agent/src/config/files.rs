@@ -1,0 +1,142 @@
+//! Finds and reads the main file and its drop-ins.
+
+use std::fs::{Metadata, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::OFlag;
+use nix::unistd::{getegid, geteuid};
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+
+const MAX_BYTES: usize = 1 << 20;
+const MAX_FILES: usize = 256;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Source {
+    /// As errors name it.
+    pub(crate) path: PathBuf,
+    /// Its name in `conf.d`; none for the main file.
+    pub(crate) drop_in: Option<String>,
+    pub(crate) text: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Trust {
+    /// Hooks run as root, so whoever can write the config is root.
+    OnlyOurs,
+    /// For files that are looked at and never acted on.
+    Any,
+}
+
+pub(crate) fn read(main: &Path, trust: Trust) -> Result<Vec<Source>, Error> {
+    substitute(main, trust, None)
+}
+
+/// The files, with `stand_in` in place of the one that it is for.
+pub(crate) fn substitute(main: &Path, trust: Trust, stand_in: Option<Source>) -> Result<Vec<Source>, Error> {
+    let home = main.parent().filter(|home| *home != Path::new("")).unwrap_or(Path::new("."));
+    let folder = home.join("conf.d");
+    let mut names: Vec<_> = drop_ins(&folder)?.into_iter().map(Some).chain([None]).collect();
+    names.extend(stand_in.iter().map(|source| source.drop_in.clone()));
+    names.sort();
+    names.dedup();
+    if names.len() > MAX_FILES {
+        return Err(Error::of_file(
+            folder,
+            format!("there are more than {MAX_FILES} files"),
+            "merge some of them",
+        ));
+    }
+    for folder in [home, &folder].into_iter().filter(|_| trust == Trust::OnlyOurs) {
+        folder.metadata().map_or(Ok(()), |about| check_writers(folder, &about))?;
+    }
+    let (mut sources, mut bytes) = (Vec::new(), 0);
+    for drop_in in names {
+        let source = match stand_in.as_ref().filter(|source| source.drop_in == drop_in) {
+            Some(source) => source.clone(),
+            None => {
+                let path = drop_in.as_ref().map_or(main.to_owned(), |name| folder.join(name));
+                // A drop-in can be tried out on a machine that has no config yet.
+                if drop_in.is_none() && trust == Trust::Any && !path.exists() {
+                    continue;
+                }
+                Source { text: read_text(&path, trust)?, path, drop_in }
+            }
+        };
+        bytes += source.text.len();
+        if bytes > MAX_BYTES {
+            return Err(too_large(&source.path));
+        }
+        sources.push(source);
+    }
+    Ok(sources)
+}
+
+fn too_large(path: &Path) -> Error {
+    Error::of_file(path, "the config is larger than 1 MiB", "match devices by ID or class, not one by one")
+}
+
+fn drop_ins(folder: &Path) -> Result<Vec<String>, Error> {
+    let entries = match std::fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>())
+    {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        other => other.map_err(|error| unreadable(folder, &error))?,
+    };
+    let names = entries.iter().map(|entry| entry.file_name().to_string_lossy().into_owned());
+    // Editors keep their locks and backups in hidden files.
+    Ok(names.filter(|name| name.ends_with(".toml") && !name.starts_with('.')).collect())
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    let help = match error.kind() {
+        io::ErrorKind::NotFound => "create it; an empty file claims nothing",
+        _ => "make it a plain file that root can read",
+    };
+    Error::of_file(path, format!("cannot read it: {error}"), help)
+}
+
+fn read_text(path: &Path, trust: Trust) -> Result<String, Error> {
+    let failed = |error| unreadable(path, &error);
+    let file =
+        OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path).map_err(failed)?;
+    let about = file.metadata().map_err(failed)?;
+    if !about.is_file() {
+        return Err(failed(io::Error::other("it is not a plain file")));
+    }
+    if trust == Trust::OnlyOurs {
+        check_writers(path, &about)?;
+    }
+    let mut bytes = Vec::new();
+    file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(failed)?;
+    if bytes.len() > MAX_BYTES {
+        return Err(too_large(path));
+    }
+    decode(&bytes).ok_or_else(|| Error::of_file(path, "it is not UTF-8 text", "save it as UTF-8"))
+}
+
+/// PowerShell and Notepad save UTF-16 with a byte-order mark.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let (rest, unit): (_, fn([u8; 2]) -> u16) = match bytes {
+        [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
+        _ => return String::from_utf8(bytes.to_vec()).ok(),
+    };
+    String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+}
+
+fn check_writers(path: &Path, about: &Metadata) -> Result<(), Error> {
+    // In a sticky folder nobody can replace our files, and theirs fail the check of the owner.
+    let sticky = about.is_dir() && about.mode() & 0o1000 != 0;
+    let other_group = about.mode() & 0o020 != 0 && (geteuid().is_root() || about.gid() != getegid().as_raw());
+    let cause = if ![0, geteuid().as_raw()].contains(&about.uid()) {
+        format!("it belongs to user {}, who could run hooks as root", about.uid())
+    } else if !sticky && (about.mode() & 0o002 != 0 || other_group) {
+        format!("others can write to it (mode {:o}), and so could run hooks as root", about.mode() & 0o777)
+    } else {
+        return Ok(());
+    };
+    Err(Error::of_file(path, cause, "run `chown root` and `chmod go-w` on it"))
+}

@@ -1,0 +1,197 @@
+//! TOML values that know their line, read as leniently as is unambiguous.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Error;
+use crate::model::{Origin, list};
+
+const MAX_VALUES: usize = 4096;
+
+pub(super) struct File<'a> {
+    pub(super) path: Arc<Path>,
+    pub(super) text: &'a str,
+}
+
+impl File<'_> {
+    fn line(&self, span: &Range<usize>) -> u32 {
+        let before = self.text.as_bytes().iter().take(span.start).filter(|byte| **byte == b'\n').count();
+        u32::try_from(before + 1).unwrap_or(u32::MAX)
+    }
+
+    pub(super) fn error(
+        &self,
+        span: &Range<usize>,
+        cause: impl Into<String>,
+        help: impl Into<String>,
+    ) -> Error {
+        Error { line: Some(self.line(span)), ..Error::of_file(&*self.path, cause, help) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Value<'a> {
+    file: &'a File<'a>,
+    key: &'a str,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Value<'a> {
+    pub(super) fn error(self, cause: impl Into<String>, help: impl Into<String>) -> Error {
+        self.file.error(&self.value.span(), cause, help)
+    }
+
+    /// That this value cannot be what its key takes.
+    pub(super) fn bad(self, why: impl std::fmt::Display, help: impl Into<String>) -> Error {
+        self.error(format!("bad `{}`: {why}", self.key), help)
+    }
+
+    fn wrong_type(self, expected: &str) -> Error {
+        self.bad(format!("it is a TOML {}", self.value.get_ref().type_str()), format!("write {expected}"))
+    }
+
+    pub(super) fn is_table(self) -> bool {
+        self.value.get_ref().is_table()
+    }
+
+    pub(super) fn is_list(self) -> bool {
+        self.value.get_ref().is_array()
+    }
+
+    /// The items of a list, or a lone value as a list of one.
+    pub(super) fn items(self) -> Result<Vec<Self>, Error> {
+        match self.value.get_ref() {
+            DeValue::Array(items) if items.len() > MAX_VALUES => Err(self.bad(
+                format!("it has more than {MAX_VALUES} values"),
+                "match by ID, class or parent instead",
+            )),
+            DeValue::Array(items) => Ok(items.iter().map(|value| Self { value, ..self }).collect()),
+            _ => Ok(vec![self]),
+        }
+    }
+
+    /// A string, or a number exactly as it is written: `0x02` and `12` are both hex to a `class`.
+    pub(super) fn verbatim(self) -> Result<&'a str, Error> {
+        match self.value.get_ref() {
+            DeValue::String(text) => Ok(text),
+            DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_) => {
+                Ok(&self.file.text[self.value.span()])
+            }
+            _ => Err(self.wrong_type("one value, in quotes")),
+        }
+    }
+
+    pub(super) fn text(self) -> Result<&'a str, Error> {
+        let text = self
+            .verbatim()?
+            .trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}'));
+        if text.is_empty() {
+            Err(self.bad("it is empty", "give it a value, or remove the key"))
+        } else {
+            Ok(text)
+        }
+    }
+
+    pub(super) fn number<T: TryFrom<u64>>(self, most: u64) -> Result<T, Error> {
+        let text = self.text()?;
+        let number = match self.value.get_ref() {
+            DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix()).ok(),
+            _ => text.strip_suffix(".0").unwrap_or(text).parse().ok(),
+        };
+        let number = number.filter(|number| *number <= most).and_then(|number| number.try_into().ok());
+        number.ok_or_else(|| {
+            self.bad(format!("{text:?} is out of range"), format!("write a whole number from 0 to {most}"))
+        })
+    }
+
+    pub(super) fn flag(self) -> Result<bool, Error> {
+        match self.text()?.to_ascii_lowercase().as_str() {
+            "true" | "on" | "yes" => Ok(true),
+            "false" | "off" | "no" => Ok(false),
+            other => Err(self.bad(format!("{other:?} is neither true nor false"), "write true or false")),
+        }
+    }
+
+    pub(super) fn choice<T: Copy>(self, words: &[(&str, T)]) -> Result<T, Error> {
+        let text = self.text()?;
+        let word = text.to_ascii_lowercase().replace('_', "-");
+        words.iter().find(|(known, _)| *known == word).map(|(_, value)| *value).ok_or_else(|| {
+            let known: Vec<_> = words.iter().map(|(known, _)| *known).collect();
+            self.bad(format!("{text:?} is not known"), suggest(&word, &known))
+        })
+    }
+
+    pub(super) fn table(self, keys: &[&str]) -> Result<Table<'a>, Error> {
+        let entries = self.value.get_ref().as_table();
+        let entries =
+            entries.ok_or_else(|| self.wrong_type(&format!("a table, such as {{ {} = ... }}", keys[0])))?;
+        Table::new(self.file, self.key, self.value.span(), entries, keys)
+    }
+}
+
+pub(super) struct Table<'a> {
+    file: &'a File<'a>,
+    name: &'a str,
+    span: Range<usize>,
+    entries: &'a DeTable<'a>,
+}
+
+impl<'a> Table<'a> {
+    /// Refuses every key but `keys`: a misspelt selector would widen a rule.
+    pub(super) fn new(
+        file: &'a File<'a>,
+        name: &'a str,
+        span: Range<usize>,
+        entries: &'a DeTable<'a>,
+        keys: &[&str],
+    ) -> Result<Self, Error> {
+        let unknown = entries.keys().filter(|key| !keys.contains(&key.get_ref().as_ref()));
+        match unknown.min_by_key(|key| key.span().start) {
+            Some(key) => {
+                let within = if name.is_empty() { String::new() } else { format!(" in `{name}`") };
+                let cause = format!("unknown key `{}`{within}", key.get_ref().escape_debug());
+                Err(file.error(&key.span(), cause, suggest(&key.get_ref().to_ascii_lowercase(), keys)))
+            }
+            None => Ok(Self { file, name, span, entries }),
+        }
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        Origin { file: self.file.path.clone(), line: self.file.line(&self.span) }
+    }
+
+    pub(super) fn get(&self, key: &'a str) -> Option<Value<'a>> {
+        self.entries.get(key).map(|value| Value { file: self.file, key, value })
+    }
+
+    pub(super) fn items(&self, key: &'a str) -> Result<Vec<Value<'a>>, Error> {
+        self.get(key).map_or(Ok(Vec::new()), Value::items)
+    }
+
+    pub(super) fn read<T>(
+        &self,
+        key: &'a str,
+        read: impl FnOnce(Value<'a>) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.get(key).map(read).transpose()
+    }
+
+    pub(super) fn require(&self, key: &'a str, example: &str) -> Result<Value<'a>, Error> {
+        let cause = || format!("this `{}` has no `{key}`", self.name);
+        self.get(key).ok_or_else(|| {
+            self.file.error(&self.span, cause(), format!("add a line such as {key} = {example}"))
+        })
+    }
+}
+
+fn suggest(word: &str, known: &[&str]) -> String {
+    let scored = known.iter().map(|known| (strsim::jaro_winkler(word, known), known));
+    match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
+        Some((score, best)) if score > 0.8 => format!("did you mean `{best}`?"),
+        _ => format!("use one of {}", list(known.iter().map(|known| format!("`{known}`")))),
+    }
+}

@@ -1,0 +1,121 @@
+//! Wiring: flags, signals, systemd, and the order in which things start.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Parser;
+use nix::sys::stat::{Mode, umask};
+use pcie_agent_api::service;
+use pcie_vfio::Kernel;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::{self, Config, Trust};
+use crate::gate::{Command, Gate};
+use crate::store::{self, CommitPoint};
+use crate::{apply, reconcile, server};
+
+/// How long the kubelet is kept waiting at boot for VFs and bindings. The work goes on after it.
+const READY_WITHIN: Duration = Duration::from_secs(180);
+
+/// Owns this node's PCIe passthrough devices. Run it with systemd, and operate it with agentctl.
+#[derive(Parser)]
+#[command(name = "pcie-agent", version)]
+struct Flags {
+    /// The main config file; conf.d/*.toml beside it is read too
+    #[arg(long, value_name = "PATH", default_value = "/etc/pcie-agent/config.toml")]
+    config: PathBuf,
+    /// Where the records are kept
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/pcie-agent")]
+    state_dir: PathBuf,
+    /// Where agentctl and the shim reach the agent
+    #[arg(long, value_name = "PATH", default_value = pcie_agent_api::DEFAULT_SOCKET)]
+    socket: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Socket(#[from] server::SocketError),
+    #[error("cannot start")]
+    Runtime(#[from] std::io::Error),
+}
+
+/// The whole program, on that kernel. It runs itself again for its workers.
+pub fn run(kernel: impl Kernel, on_commit: fn(CommitPoint)) -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|flag| flag == apply::WORKER_FLAG) {
+        return if apply::serve_as_worker(&kernel).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
+    let flags = Flags::parse();
+    pcie_vfio::limit_heap_arenas();
+    umask(Mode::from_bits_truncate(0o022));
+    service::init_logging();
+    end_on_panic();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(Duration::from_secs(1))
+        .build();
+    match runtime
+        .map_err(Error::from)
+        .and_then(|runtime| runtime.block_on(serve(flags, Arc::new(kernel), on_commit)))
+    {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let message = error.to_string();
+            let (what, help) = message.split_at(message.find('\n').unwrap_or(message.len()));
+            let cause = std::error::Error::source(&error).map_or(String::new(), |cause| format!(": {cause}"));
+            tracing::error!("{what}{cause}{help}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// An agent that has lost a thread must not go on. A restart is safe at any point. Only sled may
+/// unwind, which the store takes for damage.
+fn end_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        if !store::is_in_sled() {
+            std::process::abort();
+        }
+    }));
+}
+
+async fn serve(flags: Flags, kernel: Arc<dyn Kernel>, on_commit: fn(CommitPoint)) -> Result<(), Error> {
+    let (mut hangup, mut terminate) = (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let main = std::path::absolute(&flags.config)?;
+    let load = || config::read(&main, Trust::OnlyOurs).and_then(Config::parse);
+    let lock = store::Lock::take(&flags.state_dir)?;
+    // Bound first, so that the shim is connected by the time that there is an offer.
+    let socket = server::Socket::bind(&flags.socket)?;
+    let (inbox, gate) = reconcile::Inbox::with_gate();
+    let paths = store::Paths::new(kernel.root(), &flags.state_dir);
+    reconcile::start(&kernel, load(), (paths, lock), on_commit, (inbox, gate.clone()))?;
+    server::serve(socket, gate.clone(), kernel, main.clone()).await?;
+    tokio::spawn(tell_systemd(gate.clone()));
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => gate.send(Command::Reload { config: load(), reply: None }),
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+    // No device is touched, and work in hand is left as a crash would leave it.
+    let _ = tokio::time::timeout(Duration::from_secs(2), gate.ask(Command::Stop)).await;
+    Ok(())
+}
+
+async fn tell_systemd(gate: Arc<Gate>) {
+    service::extend_start(READY_WITHIN + Duration::from_secs(10));
+    let mut published = gate.published.subscribe();
+    if tokio::time::timeout(READY_WITHIN, published.wait_for(|published| published.ready)).await.is_err() {
+        tracing::warn!("some devices are not set up yet; `agentctl status` shows which");
+    }
+    service::notify_ready();
+    tracing::info!("ready");
+    service::feed_watchdog(async move || drop(gate.snapshot(false).await)).await;
+}

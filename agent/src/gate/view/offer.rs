@@ -1,0 +1,56 @@
+//! The offer, for the shim and the DRA driver.
+
+use pcie_agent_api as api;
+use pcie_vfio::Address;
+use tonic::Status;
+
+use super::texts;
+use crate::model::{Inject, Serve};
+use crate::plan::{Offer, PoolOffer, UnitOffer};
+
+pub(crate) fn pools(offer: &Offer, serve: Serve) -> api::Pools {
+    let served = offer.pools.iter().filter(|pool| pool.serve == serve);
+    api::Pools { pools: served.map(|offered| pool(offered, offered.units.iter())).collect() }
+}
+
+pub(crate) fn grant(offered: &PoolOffer, ids: &[Address]) -> Result<api::Grant, Status> {
+    let units =
+        ids.iter().filter(|_| offered.terms.inject == Inject::Paths).filter_map(|id| offered.unit(*id));
+    pool(offered, units).grant(&texts(ids)).map_err(|error| Status::not_found(error.to_string()))
+}
+
+fn pool<'a>(pool: &PoolOffer, units: impl Iterator<Item = &'a UnitOffer>) -> api::Pool {
+    api::Pool {
+        name: pool.name.to_string(),
+        cdi_kind: (pool.terms.inject == Inject::Cdi).then(|| pool.cdi_kind()),
+        units: units.map(|offered| unit(pool, offered)).collect(),
+    }
+}
+
+fn unit(pool: &PoolOffer, unit: &UnitOffer) -> api::Unit {
+    let paths = pool.terms.inject == Inject::Paths;
+    let grant = unit.grant.as_ref().filter(|_| paths);
+    let above = unit
+        .path
+        .iter()
+        .flat_map(|(bus, bridges)| std::iter::once(bus.to_string()).chain(texts(bridges.iter())));
+    let (id, class) = unit.model;
+    api::Unit {
+        id: unit.id.to_string(),
+        healthy: unit.unwell.is_none(),
+        lost: unit.lost,
+        reason: unit.unwell.clone().unwrap_or_default(),
+        numa_node: unit.numa,
+        path: above.chain(unit.vf.map(|vf| vf.parent.to_string())).collect(),
+        nodes: grant.iter().flat_map(|grant| grant.nodes()).map(|node| node.path).collect(),
+        info: grant.map_or_else(|| if paths { "{}" } else { "" }.into(), |grant| grant.info()),
+        attributes: (pool.serve == Serve::Dra).then(|| api::Attributes {
+            vendor: format!("{:04x}", id.vendor),
+            device: format!("{:04x}", id.device),
+            class: class.to_string(),
+            serial: unit.serial.clone(),
+            parent: unit.vf.map(|vf| vf.parent.to_string()),
+            vf_index: unit.vf.map(|vf| vf.index.into()),
+        }),
+    }
+}

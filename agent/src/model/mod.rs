@@ -1,0 +1,18 @@
+//! The words that all other modules share.
+
+mod facts;
+mod names;
+mod notice;
+mod records;
+mod state;
+mod terms;
+
+pub(crate) use facts::{Facts, HostUse, Labels, Lock, NetdevPlace, Presence, Process, Pulse};
+pub(crate) use names::{BootId, Moment, Origin, PoolName, Uid, digest, list, printable};
+pub(crate) use notice::{Action, Event, EventKind, Problem, ProblemKind, Step};
+pub(crate) use records::{
+    Chore, Configured, Fingerprint, Found, FunctionRecord, Lease, NodeRecord, PfRecord, Pod, Stage, Tenant,
+    Tenure, UnitRecord, Wear,
+};
+pub(crate) use state::{Change, FORMAT, Rows, State, Unreadable};
+pub(crate) use terms::{Home, Inject, Nodes, ResetPolicy, Resize, Serve, Terms};

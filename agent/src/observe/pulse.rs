@@ -1,0 +1,71 @@
+//! What raises no event, and so is polled: errors, dead devices, carriers and stuck workers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, TryLockError};
+
+use pcie_vfio::{Address, Kernel};
+
+use super::presence::Searches;
+use crate::model::{Facts, Lock, Moment, Pulse, list};
+
+/// VFs fail with their PF far more often than alone, so they take turns.
+const VFS_PER_PULSE: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct PulseTaker {
+    pub(crate) watched: Vec<Address>,
+    last: Pulse,
+    turn: usize,
+}
+
+impl PulseTaker {
+    pub(crate) fn take(&mut self, kernel: &dyn Kernel, facts: &Facts, now: Moment) -> Pulse {
+        let root = kernel.root();
+        let watched = self.watched.iter().filter_map(|address| facts.functions.get(address));
+        let (vfs, others): (Vec<_>, Vec<_>) = watched.partition(|function| function.vf.is_some());
+        let mut pulse = Pulse { locks: locks(kernel, facts, now), ..Pulse::default() };
+        for function in others {
+            pulse.vitals.insert(function.address, root.vitals(function.address));
+            let interfaces = facts.labels.get(&function.address).map_or(&[][..], |labels| &labels.interfaces);
+            if !interfaces.is_empty() && !interfaces.iter().any(|name| root.has_carrier(name)) {
+                pulse.no_carrier.insert(function.address);
+            }
+        }
+        let in_turn =
+            vfs.iter().cycle().skip(self.turn % vfs.len().max(1)).take(VFS_PER_PULSE.min(vfs.len()));
+        let ailing = vfs.iter().filter(|vf| self.last.vitals.contains_key(&vf.address));
+        for address in in_turn.chain(ailing).map(|vf| vf.address).collect::<BTreeSet<_>>() {
+            let vitals = root.vitals(address);
+            pulse.vitals.extend((vitals != pcie_vfio::Vitals::default()).then_some((address, vitals)));
+        }
+        self.turn = self.turn.wrapping_add(VFS_PER_PULSE);
+        self.last = pulse.clone();
+        pulse
+    }
+}
+
+/// A worker unlinks its lock when it is done, so the folder is empty on a healthy node.
+fn locks(kernel: &dyn Kernel, facts: &Facts, now: Moment) -> BTreeMap<Address, Lock> {
+    let searches = Searches::new(kernel);
+    let entries = std::fs::read_dir(kernel.root().join(Lock::FOLDER)).into_iter().flatten().flatten();
+    let held = entries.filter_map(|entry| {
+        let address: Address = entry.file_name().to_str()?.parse().ok()?;
+        let file = File::open(entry.path()).ok()?;
+        let Err(TryLockError::WouldBlock) = file.try_lock_shared() else { return None };
+        let mut lock: Lock = serde_json::from_reader(std::io::BufReader::new(file)).ok()?;
+        if lock.deadline <= now {
+            let function = facts.functions.get(&address);
+            let vfs = function
+                .iter()
+                .flat_map(|function| &function.pf)
+                .flat_map(|pf| &pf.vfs)
+                .filter_map(|vf| facts.functions.get(vf));
+            let nodes: Vec<_> =
+                function.into_iter().chain(vfs).flat_map(|function| searches.nodes(function)).collect();
+            let openers = searches.openers(&nodes).unwrap_or_default();
+            lock.holders = (!openers.is_empty()).then(|| list(openers.iter().map(|(process, _)| process)));
+        }
+        (lock.deadline <= now || lock.agent != std::process::id()).then_some((address, lock))
+    });
+    held.collect()
+}

@@ -1,0 +1,386 @@
+//! Runs the lease rules for a unit, and carries their verdicts into records, jobs and answers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pcie_vfio::Address;
+
+use super::grant::Grant;
+use super::hardware::{Found, Hardware};
+use super::lease::{Ending, Next, Situation};
+use super::pass::{Pass, Progress, step};
+use super::{Denial, Depth, Holding, Hook, Outcome, Request, Work, World};
+use crate::model::{Action, Chore, EventKind, Lease, Stage, Tenant, Tenure, UnitRecord, Wear, list};
+
+/// The kubelet gives up after 30 s, and then does not show why.
+const PATIENCE: Duration = Duration::from_secs(25);
+
+impl Pass<'_> {
+    pub(super) fn tend_lease_if_ready(&mut self, id: Address) {
+        let Some(unit) = self.world.state.units.get(&id).cloned() else { return };
+        // Only a whole pass knows whether a VF still lacks its settings.
+        let unconfigured = unit.functions[0]
+            .vf
+            .is_some_and(|vf| self.world.failures.contains_key(&(vf.parent, Action::ConfigureVfs)));
+        if matches!(self.hardware(id, &unit), Found::Is(Hardware::Ready)) && !unconfigured {
+            self.tend_lease(id, &Hardware::Ready);
+        }
+    }
+
+    pub(super) fn tend_lease(&mut self, id: Address, hardware: &Hardware) {
+        self.follow_reports(id);
+        let home = &self.world.state.units[&id].home;
+        let ours = |request: &&Request| {
+            request.ids.contains(&id) && home.pool() == Some((&request.pool, request.tenant.serve()))
+        };
+        let requests: Vec<_> = self.world.requests.iter().rev().filter(ours).cloned().collect();
+        if requests.is_empty() {
+            self.run_lease(id, hardware, None);
+        }
+        for request in &requests {
+            if let Some(progress) = self.run_lease(id, hardware, Some(request)) {
+                self.progress.insert((request.ticket, id), progress);
+            }
+        }
+    }
+
+    /// Takes from the latest reports what they say of this unit.
+    fn follow_reports(&mut self, id: Address) {
+        let (unit, now) = (self.world.state.units[&id].clone(), self.world.now);
+        let since = self.world.live(id).last_given();
+        let report =
+            unit.home.pool().and_then(|(name, serve)| Some((name, self.world.report(serve)?.clone())));
+        let marked = self.world.live(id).mark.is_some();
+        if let Some((name, report)) = report {
+            let free = report.shows_free(id, since);
+            if free {
+                self.world.live(id).mark = None;
+            }
+            if (free && unit.inherited) || (!unit.offered && report.registered.contains(name.as_str())) {
+                let offered = report.registered.contains(name.as_str());
+                self.world.state.units.edit(id, |unit| {
+                    (unit.offered, unit.inherited) = (unit.offered | offered, unit.inherited & !free)
+                });
+            }
+        }
+        if marked && (unit.inherited || !unit.offered) {
+            self.world.state.units.edit(id, |unit| (unit.offered, unit.inherited) = (true, false));
+        }
+        let Some(lease) = &unit.lease else { return };
+        let Some(report) = self.world.report(lease.tenant.serve()).cloned() else { return };
+        let own = report.holders(id).iter().filter(|holding| holding.tenant.uid == lease.tenant.uid);
+        let live = self.world.live(id);
+        match own.fold(None, |known: Option<Tenant>, holding| {
+            Some(known.as_ref().unwrap_or(&lease.tenant).merged(&holding.tenant))
+        }) {
+            Some(tenant) => {
+                live.dropped = None;
+                if tenant != lease.tenant {
+                    live.touched = now;
+                    self.world.edit_lease(id, |lease| lease.tenant = tenant);
+                }
+            }
+            None if report.complete && report.began > live.changed => drop(live.dropped.get_or_insert(now)),
+            None => {}
+        }
+    }
+
+    /// A holder that a report names, begun since the lease last changed.
+    fn reported(&self, id: Address, unit: &UnitRecord) -> Option<Holding> {
+        let changed = self.world.units[&id].changed;
+        let reports = self.world.servers.values().filter_map(|server| server.report.as_ref());
+        let mut holdings = reports
+            .filter(|report| report.began > changed)
+            .flat_map(|report| unit.addresses().flat_map(|at| report.holders(at)));
+        holdings.next().cloned()
+    }
+
+    /// Goes on until the rules come to rest. Returns how far the request is.
+    fn run_lease(&mut self, id: Address, hardware: &Hardware, request: Option<&Request>) -> Option<Progress> {
+        loop {
+            let unit = self.world.state.units[&id].clone();
+            let live = &self.world.units[&id];
+            let reported = if unit.lease.is_none() { self.reported(id, &unit) } else { None };
+            let held = unit.lease.as_ref().is_none_or(|lease| lease.stage == Stage::Held);
+            if request.is_none() && reported.is_none() && held && live.dropped.is_none() {
+                return None;
+            }
+            if let Some(work) = self.busy(unit.addresses()) {
+                return Some(Progress::Waiting(format!("the agent to {work}")));
+            }
+            let asked = request.map(|request| request.at).unwrap_or_default();
+            let since = |depth| {
+                if depth == Depth::Quick {
+                    asked
+                } else {
+                    asked.max(live.changed).max(live.dropped.unwrap_or_default())
+                }
+            };
+            let (since_glance, since_search) = (since(Depth::Quick), since(Depth::Pods));
+            let glance = self.known_presence(id, since_glance, Depth::Quick);
+            let search = self.known_presence(id, since_search, Depth::Pods);
+            let (terms, quarantine, boot) =
+                (self.world.terms(&unit.home), self.quarantine(unit.addresses()), self.facts.boot.clone());
+            let situation = Situation {
+                boot: &boot,
+                unit: &unit,
+                terms: &terms,
+                hardware,
+                quarantine: quarantine.as_deref(),
+                can_reset: self.facts.functions.get(&id).is_some_and(|function| function.can_reset),
+                request: request.map(|request| &request.tenant),
+                reported: reported.as_ref(),
+                dropped: live.dropped.is_some(),
+                glance: glance.as_ref().map(|(presence, _)| &**presence),
+                search: search.as_ref().map(|(presence, _)| &**presence),
+            };
+            let (waiting, depth) = match situation.next() {
+                Next::Rest => return None,
+                Next::Refuse(why) => return Some(Progress::Refused(why)),
+                Next::Grant => return request.map(|request| self.grant(id, &unit, request)),
+                Next::Look(depth) => (None, Some(depth)),
+                Next::Wait(why, depth) => (Some(why), depth),
+                Next::Run(chore) if self.run_chore(id, &unit, chore) => continue,
+                Next::Run(_) => (Some("another try at its reset".into()), None),
+                change => {
+                    self.change_lease(id, &unit, change, request);
+                    continue;
+                }
+            };
+            if let Some(depth) = depth {
+                self.presence(
+                    id,
+                    &unit,
+                    if depth == Depth::Quick { since_glance } else { since_search },
+                    depth,
+                );
+            }
+            // Between two looks, the reason is still what the last one found.
+            let live = self.world.live(id);
+            live.waiting = waiting.or(live.waiting.take());
+            let waiting = live.waiting.clone().unwrap_or_else(|| "a look at who has it open".into());
+            if let Some(lease) = unit
+                .lease
+                .as_ref()
+                .filter(|lease| request.is_none_or(|asking| asking.tenant.uid != lease.tenant.uid))
+            {
+                self.plan.outlook.wants_reports.extend(request.map(|_| lease.tenant.serve()));
+                self.wait(
+                    step(Action::Release, id, format!("release {id} from {}", lease.tenant)),
+                    waiting.clone(),
+                );
+            }
+            return Some(Progress::Waiting(waiting));
+        }
+    }
+
+    fn change_lease(&mut self, id: Address, unit: &UnitRecord, change: Next<'_>, request: Option<&Request>) {
+        let boot = self.facts.boot.clone();
+        self.world.live(id).waiting = None;
+        match (change, request) {
+            (Next::Reserve(Holding { resource, tenant }), _) => {
+                let foreign = !unit.home.is_pool(resource, tenant.serve());
+                // A claim says for itself when it starts.
+                let adopted = tenant.claim.is_none() && (unit.inherited || foreign);
+                self.world.begin_lease(id, resource, tenant, adopted);
+            }
+            (Next::Start, Some(request)) => {
+                if unit.lease.is_none() {
+                    self.world.begin_lease(id, request.pool.as_str(), &request.tenant, false);
+                }
+                self.world.edit_lease(id, |lease| {
+                    (lease.started, lease.resource) = (true, request.pool.to_string())
+                });
+            }
+            (Next::Prepared, _) => self.world.edit_lease(id, |lease| lease.prepared = Some(boot)),
+            (Next::Enter(stage), _) => self.world.edit_lease(id, |lease| lease.stage = stage),
+            (Next::End(ending), _) => {
+                if ending == Ending::HookMissed {
+                    self.world.quarantine(
+                        id,
+                        "its `release` hook could not run: the device was not there for it".into(),
+                    );
+                }
+                self.world.end_lease(
+                    id,
+                    if ending == Ending::Untouched { unit.wear.clone() } else { Wear::Used(boot) },
+                );
+            }
+            (other, _) => unreachable!("{other:?} is no change of a lease"),
+        }
+    }
+
+    /// Returns whether it has begun.
+    fn run_chore(&mut self, id: Address, unit: &UnitRecord, chore: Chore) -> bool {
+        let (Some(lease), terms) = (&unit.lease, self.world.terms(&unit.home)) else { return false };
+        let (action, argv) = match chore {
+            Chore::Reset if self.failure(id, Action::Reset).is_some() => return false,
+            Chore::Reset => {
+                self.order_reset(id, unit, None);
+                return true;
+            }
+            Chore::Prepare => (Action::Prepare, &terms.prepare),
+            Chore::Release => (Action::Release, &terms.release),
+        };
+        let variables = [
+            ("PCIE_POOL", unit.home.pool().map_or(String::new(), |(name, _)| name.to_string())),
+            ("PCIE_DEVICE", id.to_string()),
+            ("PCIE_ADDRESSES", list(unit.addresses()).replace(' ', "")),
+            ("PCIE_POD_UID", lease.tenant.pods.last().map_or(String::new(), |pod| pod.uid.0.clone())),
+        ];
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        let hook = Hook { argv: argv.clone(), variables, timeout: terms.hook_timeout };
+        let step = step(action, id, format!("run the `{}` hook of {id} for {}", action.word(), lease.tenant));
+        self.order(step, unit.addresses().collect(), Vec::new(), Work::Hook(chore, hook));
+        true
+    }
+
+    pub(super) fn order_reset(&mut self, id: Address, unit: &UnitRecord, errand: Option<super::Ticket>) {
+        let functions = self.present(unit.addresses());
+        let resettable =
+            functions.iter().filter(|function| function.can_reset).map(|function| function.address).collect();
+        let idle = functions.iter().map(|function| self.idle(function)).collect();
+        let step = step(Action::Reset, id, format!("reset {id}"));
+        self.order_for(errand, step, unit.addresses().collect(), idle, Work::Reset(resettable));
+    }
+
+    fn grant(&mut self, id: Address, unit: &UnitRecord, request: &Request) -> Progress {
+        let together = if request.ids.len() > 1 { request.ids.clone() } else { Vec::new() };
+        self.world.edit_lease(id, |lease| {
+            (lease.tenant, lease.together) = (lease.tenant.merged(&request.tenant), together)
+        });
+        let now = self.world.now;
+        let live = self.world.live(id);
+        // A mark from after the request is the next pod's.
+        live.mark = live.mark.take().filter(|mark| mark.at > request.at);
+        (live.changed, live.dropped, live.waiting) = (now, None, None);
+        match Grant::of(self.world, id, unit) {
+            Ok(_) => Progress::Granted,
+            Err(why) => Progress::Refused(why),
+        }
+    }
+
+    pub(super) fn answer_requests(&mut self) {
+        for request in std::mem::take(&mut self.world.requests) {
+            match self.answer(&request) {
+                Some(answer) => {
+                    if let Err(why) = &answer {
+                        self.world.tell(
+                            EventKind::Failed,
+                            request.ids[0],
+                            format!("{} cannot start: {why}", request.tenant),
+                        );
+                    }
+                    self.plan
+                        .answers
+                        .push((request.ticket, answer.map(|()| Outcome::default()).map_err(Denial::Refused)));
+                }
+                None => {
+                    self.wake_at(request.at + PATIENCE);
+                    self.world.requests.push(request);
+                }
+            }
+        }
+    }
+
+    fn answer(&self, request: &Request) -> Option<Result<(), String>> {
+        let (mut nodes, mut waiting) = (Vec::new(), None);
+        for id in &request.ids {
+            let unit = self.world.state.units.get(id);
+            let unit = unit.filter(|unit| unit.home.pool() == Some((&request.pool, request.tenant.serve())));
+            match (unit, self.progress.get(&(request.ticket, *id))) {
+                (None, _) => {
+                    return Some(Err(format!(
+                        "{id} is not in {}; `agentctl show {id}` says why",
+                        request.pool
+                    )));
+                }
+                (_, Some(Progress::Refused(why))) => return Some(Err(format!("{id} cannot be used: {why}"))),
+                (_, Some(Progress::Waiting(why))) => {
+                    waiting = Some(Some(format!("{id} is still waiting for {why}")))
+                }
+                (_, None) => waiting = waiting.or(Some(None)),
+                (Some(unit), Some(Progress::Granted)) => nodes.extend(Grant::reachable(self.world, unit)),
+            }
+        }
+        if let Some(why) = waiting {
+            return why.filter(|_| self.world.now >= request.at + PATIENCE).map(Err);
+        }
+        // The kubelet replays its saved reply after a reboot, when the numbers may be another device's.
+        let numbered =
+            |path: &&String| path.starts_with("/dev/") && path.ends_with(|c: char| c.is_ascii_digit());
+        Some(match request.saved_nodes.iter().filter(numbered).find(|path| !nodes.contains(path)) {
+            Some(stale) => Err(format!(
+                "the kubelet saved the path {stale:?} for {}, and that is stale now; delete the pod, and use inject = \"cdi\" to survive reboots",
+                list(&request.ids)
+            )),
+            None => Ok(()),
+        })
+    }
+}
+
+impl World {
+    pub(super) fn edit_lease(&mut self, id: Address, change: impl FnOnce(&mut Lease)) {
+        self.state.units.edit(id, |unit| {
+            if let Some(lease) = &mut unit.lease {
+                change(lease);
+            }
+        });
+    }
+
+    fn begin_lease(&mut self, id: Address, resource: &str, tenant: &Tenant, adopted: bool) {
+        let lease = Lease {
+            tenant: tenant.clone(),
+            resource: resource.into(),
+            since: self.wall,
+            stage: Stage::Held,
+            adopted,
+            started: adopted,
+            prepared: None,
+            together: Vec::new(),
+            chores: Vec::new(),
+        };
+        self.state.units.edit(id, |unit| {
+            unit.offered |= unit.home.is_pool(resource, tenant.serve());
+            (unit.lease, unit.inherited) = (Some(lease), false);
+        });
+        let now = self.now;
+        let live = self.live(id);
+        (live.changed, live.dropped) = (now, None);
+        live.strangers.retain(|(process, _)| !process.pod.as_ref().is_some_and(|pod| tenant.has_pod(pod)));
+        let how = if adopted { "is found to be held by" } else { "is leased to" };
+        self.tell(EventKind::Lease, id, format!("{id} {how} {tenant}"));
+    }
+
+    pub(super) fn end_lease(&mut self, id: Address, wear: Wear) {
+        let Some(unit) = self.state.units.get(&id).map(Arc::clone) else { return };
+        let Some(lease) = &unit.lease else { return };
+        self.state.units.edit(id, |unit| (unit.lease, unit.wear) = (None, wear));
+        self.state.functions.edit(id, |record| {
+            if let Some(settings) = &mut record.configured {
+                settings.stale = true;
+            }
+        });
+        let now = self.now;
+        let live = self.live(id);
+        (live.changed, live.dropped, live.waiting) = (now, None, None);
+        // A claim that has been unprepared stays allocated for a moment, and that is no tenure.
+        if lease.started || lease.tenant.claim.is_none() {
+            self.state.add_history(Tenure {
+                resource: Some(lease.resource.clone()),
+                addresses: unit.addresses().collect(),
+                tenant: Some(lease.tenant.clone()),
+                process: None,
+                since: lease.since,
+                until: self.wall,
+                chores: lease.chores.clone(),
+            });
+        }
+        self.tell(EventKind::Released, id, format!("{id} is released from {}", lease.tenant));
+    }
+
+    pub(super) fn quarantine(&mut self, address: Address, why: String) {
+        self.tell(EventKind::Quarantined, address, format!("{address} is quarantined: {why}"));
+        self.state.functions.edit(address, |record| record.quarantine = Some(why));
+    }
+}

@@ -1,0 +1,64 @@
+//! The socket, and the metrics listener. One thread, which never waits for the disk or a device.
+
+mod apply;
+mod listener;
+mod metrics;
+mod scrape;
+mod service;
+mod streams;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub(crate) use listener::{Socket, SocketError};
+use pcie_agent_api::agent_server::AgentServer;
+use pcie_vfio::Kernel;
+use tokio::sync::Semaphore;
+
+use crate::gate::Gate;
+
+/// Calls at once on one connection. A reply stays in memory until its client reads it.
+const STREAMS: [u32; 2] = [4, 1024];
+const MAX_REQUEST_BYTES: [usize; 2] = [2 << 20, 8 << 20];
+
+struct Shared {
+    gate: Arc<Gate>,
+    kernel: Arc<dyn Kernel>,
+    config: PathBuf,
+    latencies: metrics::Latencies,
+}
+
+/// The service as one class of clients sees it.
+#[derive(Clone)]
+struct Service {
+    shared: Arc<Shared>,
+    privileged: bool,
+    /// Views and previews take a thread each, and these bound how many.
+    workers: Arc<Semaphore>,
+}
+
+/// Root and the others are served apart, so that no reader can use up what the shim needs.
+pub(crate) async fn serve(
+    socket: Socket,
+    gate: Arc<Gate>,
+    kernel: Arc<dyn Kernel>,
+    config: PathBuf,
+) -> std::io::Result<()> {
+    let shared = Arc::new(Shared { gate, kernel, config, latencies: metrics::Latencies::new() });
+    let services = [false, true].map(|privileged| Service {
+        shared: shared.clone(),
+        privileged,
+        workers: Arc::new(Semaphore::new(2)),
+    });
+    tokio::spawn(scrape::listen(services[0].clone()));
+    for (service, connections) in services.into_iter().zip(socket.accept()?) {
+        let class = usize::from(service.privileged);
+        let service = AgentServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES[class]);
+        tokio::spawn(
+            tonic::transport::Server::builder()
+                .max_concurrent_streams(STREAMS[class])
+                .serve_with_incoming(service, connections),
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! All records as one JSON file, replaced in one step.
+
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{FORMAT, Rows, Unreadable};
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Copy<R> {
+    format: u32,
+    pub(super) sequence: u64,
+    /// No later commit exists anywhere.
+    pub(super) exact: bool,
+    pub(super) records: R,
+}
+
+/// None if there is no such file.
+pub(super) fn read<R: DeserializeOwned>(path: &Path) -> Option<Result<Copy<R>, Unreadable>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let damaged = |why: &dyn std::fmt::Display| Unreadable::Damaged(format!("{}: {why}", path.display()));
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return None,
+        Err(error) => return Some(Err(damaged(&error))),
+        Ok(bytes) => bytes,
+    };
+    let copy = serde_json::from_slice::<Copy<R>>(&bytes);
+    // A newer format need have nothing else in common with this one.
+    let format = copy.as_ref().map_or_else(
+        |_| serde_json::from_slice::<Versioned>(&bytes).map_or(0, |it| it.format),
+        |copy| copy.format,
+    );
+    Some(if format > FORMAT { Err(Unreadable::Newer(format)) } else { copy.map_err(|error| damaged(&error)) })
+}
+
+pub(super) fn write(path: &Path, sequence: u64, exact: bool, records: &Rows) -> io::Result<()> {
+    let (draft, folder) = (path.with_extension("new"), path.parent().unwrap_or(path));
+    let write = || {
+        std::fs::create_dir_all(folder)?;
+        let mut file = BufWriter::with_capacity(1 << 16, File::create(&draft)?);
+        serde_json::to_writer(&mut file, &Copy { format: FORMAT, sequence, exact, records })?;
+        file.into_inner()?.sync_all()?;
+        std::fs::rename(&draft, path)?;
+        File::open(folder)?.sync_all()
+    };
+    write().inspect_err(|_| drop(std::fs::remove_file(&draft)))
+}

@@ -1,0 +1,350 @@
+//! Keeps the records through crashes, power cuts, full disks and damage.
+//!
+//! sled is the record. `state.json` beside it is a copy, which serves offline commands and rebuilds
+//! a damaged database. While the disk takes no writes, the copy goes to `/run` instead. Every commit
+//! has a number, and on opening the highest number wins.
+
+mod copy;
+mod db;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use copy::Copy;
+use db::Db;
+pub(crate) use db::is_in_sled;
+use pcie_agent_api::service::chain;
+
+use crate::model::{Change, Problem, ProblemKind, Rows, State, Unreadable};
+
+/// How far the copy may lag, for changes that the kubelet could tell of again.
+const COPY_LAG: Duration = Duration::from_millis(250);
+const DISK_RETRY: Duration = Duration::from_secs(5);
+
+/// Where in a commit the store is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CommitPoint {
+    Before,
+    /// sled has it, and the copy has not.
+    Between,
+    After,
+}
+
+pub(crate) struct Paths {
+    pub(crate) folder: PathBuf,
+    pub(crate) fallback: PathBuf,
+}
+
+impl Paths {
+    pub(crate) fn new(root: &pcie_vfio::Root, folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), fallback: root.join("run/pcie-agent/state.json") }
+    }
+
+    fn db(&self) -> PathBuf {
+        self.folder.join("sled")
+    }
+
+    fn copy(&self) -> PathBuf {
+        self.folder.join("state.json")
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("the state in {} is from a newer release: {why}\n  help: install that release again; nothing has been changed", path.display())]
+    Newer { path: PathBuf, why: Unreadable },
+    #[error("another agent has the state in {}\n  help: stop it, or give this one its own --state-dir", .0.display())]
+    Taken(PathBuf),
+    #[error("cannot use {}\n  help: check that it is a folder that this user can write to, or give --state-dir", path.display())]
+    Folder { path: PathBuf, source: io::Error },
+}
+
+/// How far the records that were found can be trusted.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Trust {
+    Whole,
+    /// They are from a copy that may lack the last commits.
+    Lagging,
+    /// There were records, and none can be read.
+    Lost,
+}
+
+pub(crate) struct Store {
+    paths: Paths,
+    _lock: Lock,
+    db: Option<Db>,
+    rows: Rows,
+    sequence: u64,
+    /// When to write the copy or, without a database, to try the disk again.
+    due: Option<Instant>,
+    damage: Option<Problem>,
+    disk_error: Option<String>,
+    on_commit: fn(CommitPoint),
+}
+
+/// The right to a state folder.
+pub(crate) struct Lock(#[expect(dead_code, reason = "held, never read")] File);
+
+impl Lock {
+    /// Locks the folder itself, which needs no room on the disk.
+    pub(crate) fn take(folder: &Path) -> Result<Self, Error> {
+        let open =
+            DirBuilder::new().recursive(true).mode(0o750).create(folder).and_then(|()| File::open(folder));
+        let file = open.map_err(|source| Error::Folder { path: folder.to_owned(), source })?;
+        // An agent that was just killed may not be quite gone.
+        let mut tries =
+            (0..200).map(|_| file.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))));
+        if tries.any(|tried| tried.is_ok()) { Ok(Self(file)) } else { Err(Error::Taken(folder.to_owned())) }
+    }
+}
+
+struct Found {
+    sequence: u64,
+    rows: Rows,
+    state: State,
+    exact: bool,
+}
+
+/// None if there is no such source.
+type Source = Option<Result<Found, Unreadable>>;
+
+fn parse(sequence: u64, rows: Rows, exact: bool) -> Result<Found, Unreadable> {
+    Ok(Found { sequence, state: State::from_rows(&rows)?, rows, exact })
+}
+
+fn read_copy(path: &Path) -> Source {
+    Some(copy::read(path)?.and_then(|copy: Copy<Rows>| parse(copy.sequence, copy.records, copy.exact)))
+}
+
+fn refuse_newer<T>(path: &Path, source: &Option<Result<T, Unreadable>>) -> Result<(), Error> {
+    match source {
+        Some(Err(Unreadable::Newer(format))) => {
+            Err(Error::Newer { path: path.to_owned(), why: Unreadable::Newer(*format) })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The newest copy, for those who must not open the database.
+pub(crate) fn read_only(paths: &Paths) -> Result<State, Unreadable> {
+    let mut copies: Vec<_> =
+        [paths.copy(), paths.fallback.clone()].iter().filter_map(|path| read_copy(path)).collect();
+    copies.sort_by_key(|copy| copy.as_ref().ok().map(|found| found.sequence));
+    copies.pop().map_or(Ok(State::default()), |copy| copy.map(|found| found.state))
+}
+
+impl Store {
+    pub(crate) fn open(
+        paths: Paths,
+        lock: Lock,
+        on_commit: fn(CommitPoint),
+    ) -> Result<(Self, State, Trust), Error> {
+        // Opening sled changes its files, so the copy is asked for the format first.
+        let header = copy::read::<serde::de::IgnoredAny>(&paths.copy());
+        refuse_newer(&paths.copy(), &header)?;
+        let fallback = read_copy(&paths.fallback);
+        refuse_newer(&paths.fallback, &fallback)?;
+        let (db, stored) = match paths.db().exists().then(|| Db::open(&paths.db())) {
+            Some(Ok((db, sequence, rows))) => (Some(db), Some(parse(sequence, rows, true))),
+            Some(Err(error)) => (None, Some(Err(Unreadable::Damaged(chain(&error))))),
+            None => (None, None),
+        };
+        refuse_newer(&paths.db(), &stored)?;
+
+        let number = |source: &Source| source.as_ref()?.as_ref().ok().map(|found| found.sequence);
+        let copied = header.as_ref().and_then(|header| header.as_ref().ok()).map(|header| header.sequence);
+        // An empty database beside a copy that cannot be read may have been emptied by damage.
+        let emptied = number(&stored) == Some(0) && header.as_ref().is_some_and(Result::is_err);
+        let db_is_newest = number(&stored) >= copied.max(number(&fallback)).max(Some(0)) && !emptied;
+        let copy_is_current =
+            copied == number(&stored) && header.iter().flatten().all(|header| !header.exact);
+        let mut store = Self {
+            paths,
+            _lock: lock,
+            db: None,
+            rows: Rows::new(),
+            sequence: 0,
+            due: None,
+            damage: None,
+            disk_error: None,
+            on_commit,
+        };
+        let (state, trust) = match stored {
+            Some(Ok(found)) if db_is_newest => {
+                (store.db, store.rows, store.sequence) = (db, found.rows, found.sequence);
+                if !copy_is_current {
+                    store.write_copy();
+                }
+                (found.state, Trust::Whole)
+            }
+            stored => {
+                drop(db);
+                store.recover(stored, fallback)?
+            }
+        };
+        Ok((store, state, trust))
+    }
+
+    fn recover(&mut self, stored: Source, fallback: Source) -> Result<(State, Trust), Error> {
+        let copied = read_copy(&self.paths.copy());
+        refuse_newer(&self.paths.copy(), &copied)?;
+        let fault = match &stored {
+            Some(Err(why)) => format!("the database could not be read ({why})"),
+            Some(Ok(_)) => "the database had lost commits".into(),
+            None => "the database was missing".into(),
+        };
+        let any = copied.is_some() || fallback.is_some();
+        let best = [copied, fallback].into_iter().flatten().flatten().max_by_key(|found| found.sequence);
+        let trust = match &best {
+            Some(found) if !found.exact => Trust::Lagging,
+            None if any || stored.is_some() => Trust::Lost,
+            _ => Trust::Whole,
+        };
+        if trust != Trust::Whole {
+            let mut aside = vec![self.paths.db()];
+            aside.extend((trust == Trust::Lost).then(|| self.paths.copy()));
+            aside.iter().for_each(|path| set_aside(path));
+            let reason = match trust {
+                Trust::Lost => format!(
+                    "{fault}, and its copy is of no use either; devices on VFIO stay there and holders are found again"
+                ),
+                _ => format!(
+                    "{fault}; it has been rebuilt from state.json, and every free unit is reset before its next holder"
+                ),
+            };
+            let help = format!(
+                "check the disk, then run `agentctl apply`; the damaged files are kept in {}",
+                self.paths.folder.display()
+            );
+            self.damage = Some(Problem::new(ProblemKind::Store, "the store was damaged", reason, help));
+        }
+        let found = best.unwrap_or_else(|| Found {
+            sequence: 0,
+            rows: Rows::new(),
+            state: State::default(),
+            exact: true,
+        });
+        (self.rows, self.sequence) = (found.rows, found.sequence);
+        // The first commit makes the database, so that it has what follows from any damage.
+        self.due = Some(Instant::now() + DISK_RETRY);
+        Ok((found.state, trust))
+    }
+
+    /// Returns whether the changes are safe from a crash of the agent.
+    pub(crate) fn commit(&mut self, changes: Vec<Change>) -> bool {
+        if changes.is_empty() {
+            return true;
+        }
+        (self.on_commit)(CommitPoint::Before);
+        self.sequence += 1;
+        let written = self
+            .db
+            .as_ref()
+            .map(|db| db.write(self.sequence, changes.iter().map(|(key, value)| (key, value.as_deref()))));
+        let urgent = !changes.iter().all(State::is_recoverable);
+        for (key, value) in changes {
+            match value {
+                Some(value) => self.rows.insert(key, value),
+                None => self.rows.remove(&key),
+            };
+        }
+        let safe = match written {
+            Some(Ok(())) => {
+                (self.on_commit)(CommitPoint::Between);
+                self.due = self.due.or(Some(Instant::now() + COPY_LAG));
+                if urgent {
+                    self.write_copy();
+                }
+                true
+            }
+            Some(Err(error)) => self.fall_back(&error),
+            None if self.disk_error.is_some() => self.write_fallback(),
+            None => self.rebuild().map(|()| true).unwrap_or_else(|error| self.fall_back(&error)),
+        };
+        (self.on_commit)(CommitPoint::After);
+        safe
+    }
+
+    /// When [`Self::tend`] has something to do.
+    pub(crate) fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// Brings the copy up to date, keeps the database small, and returns to a disk that was full.
+    pub(crate) fn tend(&mut self) {
+        if self.due.is_some() {
+            self.write_copy();
+        }
+    }
+
+    fn write_copy(&mut self) {
+        self.due = None;
+        let live = self.rows.iter().map(|(key, value)| (key.len() + value.get().len()) as u64).sum();
+        let written = match self.db.as_ref().filter(|db| !db.is_bloated(live)) {
+            Some(_) => copy::write(&self.paths.copy(), self.sequence, false, &self.rows),
+            None => self.rebuild(),
+        };
+        if let Err(error) = written {
+            self.fall_back(&error);
+        }
+    }
+
+    /// sled never shrinks, and is of no use after a failed write. A new one is made while an exact
+    /// copy stands in for it.
+    fn rebuild(&mut self) -> io::Result<()> {
+        self.db = None;
+        copy::write(&self.paths.copy(), self.sequence, true, &self.rows)?;
+        let db = Db::create(&self.paths.db())?;
+        db.write(self.sequence, self.rows.iter().map(|(key, value)| (key, Some(&**value))))?;
+        copy::write(&self.paths.copy(), self.sequence, false, &self.rows)?;
+        let _ = std::fs::remove_file(&self.paths.fallback);
+        (self.db, self.disk_error, self.due) = (Some(db), None, None);
+        Ok(())
+    }
+
+    fn fall_back(&mut self, error: &io::Error) -> bool {
+        (self.db, self.disk_error, self.due) = (None, Some(chain(error)), Some(Instant::now() + DISK_RETRY));
+        self.write_fallback()
+    }
+
+    fn write_fallback(&mut self) -> bool {
+        let written = copy::write(&self.paths.fallback, self.sequence, true, &self.rows);
+        written
+            .inspect_err(|error| tracing::error!("cannot write {}: {error}", self.paths.fallback.display()))
+            .is_ok()
+    }
+
+    /// An operator has seen the damage.
+    pub(crate) fn acknowledge(&mut self) {
+        self.damage = None;
+    }
+
+    pub(crate) fn problems(&self) -> impl Iterator<Item = Problem> {
+        let full = self.disk_error.as_ref().map(|error| {
+            let reason =
+                format!("{error}; records go to {}, which a reboot empties", self.paths.fallback.display());
+            let summary = format!("cannot write to {}", self.paths.folder.display());
+            Problem::new(
+                ProblemKind::Store,
+                summary,
+                reason,
+                "make room there; the agent returns to it by itself",
+            )
+        });
+        self.damage.clone().into_iter().chain(full)
+    }
+}
+
+/// Keeps the latest damaged one, for whoever wants to know what happened.
+fn set_aside(path: &Path) {
+    let aside = path.with_extension("damaged");
+    if path.exists() {
+        let _ = std::fs::remove_dir_all(&aside);
+        let _ = std::fs::rename(path, aside);
+    }
+}
