@@ -1,0 +1,79 @@
+//! IOMMU groups, reserved regions and SR-IOV.
+
+use std::collections::BTreeMap;
+
+use pcie_agent_api::Device;
+
+use super::{Check, Finding, Host, Level};
+use crate::view::parts;
+
+pub(super) fn check(host: &Host) -> Vec<Finding> {
+    let mut groups = BTreeMap::<u32, Vec<&Device>>::new();
+    for device in host.devices.iter().filter(|device| !parts::is_bridge(device)) {
+        if let Some(group) = device.iommu_group {
+            groups.entry(group).or_default().push(device);
+        }
+    }
+    let mut findings = Vec::new();
+    if !groups.is_empty() {
+        let blocked = groups.iter().filter_map(|(group, members)| viability(*group, members));
+        findings.extend(Check("groups").all(blocked.collect(), "every group that is on VFIO is viable"));
+        let reserved = groups.iter().filter_map(|(group, members)| regions(*group, members));
+        findings.extend(Check("regions").all(reserved.collect(), "the firmware reserves no 1:1 mapping"));
+    }
+    findings.extend(host.devices.iter().filter_map(|pf| sriov(pf, &host.devices)));
+    findings
+}
+
+fn on_vfio(device: &Device) -> bool {
+    device.driver.as_ref().is_some_and(|driver| driver.contains("vfio"))
+}
+
+fn viability(group: u32, members: &[&Device]) -> Option<Finding> {
+    let device = members.iter().find(|device| on_vfio(device) && !device.group_blockers.is_empty())?;
+    let (address, blockers) = (&device.address, device.group_blockers.join(", "));
+    Some(Check("groups").fail(
+        format!("group {group} is not viable: {address} is on VFIO, but not {blockers}"),
+        format!(
+            "take the whole group with `whole_group = true`, or move {address} to a slot with its own group"
+        ),
+    ))
+}
+
+fn regions(group: u32, members: &[&Device]) -> Option<Finding> {
+    let device = members.iter().find(|device| device.direct_region)?;
+    let wanted = members.iter().any(|member| member.rule.is_some() || on_vfio(member));
+    Some(Check("regions").found(
+        if wanted { Level::Fail } else { Level::Info },
+        format!("the firmware demands a 1:1 mapping in group {group}, so VFIO cannot use {}", device.address),
+        "update the firmware, or switch off its shared-memory or management features for that slot",
+    ))
+}
+
+fn sriov(pf: &Device, all: &[Device]) -> Option<Finding> {
+    let check = Check("sr-iov");
+    let (max, vfs) = (pf.max_vfs?, pf.vfs.unwrap_or(0));
+    let name = pf.interfaces.first().map_or(pf.address.clone(), |name| format!("{} ({name})", pf.address));
+    let level = if pf.sriov_rule.is_some() { Level::Fail } else { Level::Info };
+    let mut own = all.iter().filter(|vf| vf.parent.as_ref() == Some(&pf.address));
+    Some(if max == 0 {
+        check.found(
+            level,
+            format!("{name} allows no VFs"),
+            "switch on SR-IOV in the card's and the host's firmware",
+        )
+    } else if pf.driver.is_none() {
+        check.found(
+            level,
+            format!("{name} has no driver, and only its driver can create VFs"),
+            "load its module",
+        )
+    } else if own.any(|vf| vf.iommu_group.is_some() && vf.iommu_group == pf.iommu_group) {
+        check.warn(
+            format!("the VFs of {name} share its IOMMU group, so VFIO cannot take them one by one"),
+            "switch on ACS in the firmware, or move the card to a slot that has it",
+        )
+    } else {
+        check.ok(format!("{name} has {vfs} of at most {max} VFs"))
+    })
+}

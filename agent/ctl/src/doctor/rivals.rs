@@ -1,0 +1,85 @@
+//! Other tools that bind the same devices or serve the same resource names.
+
+use super::{Check, Finding, Host, Level};
+
+const CHECK: Check = Check("rivals");
+
+/// Programs, and what people call them.
+const PROGRAMS: [(&str, &str); 4] = [
+    ("sriovdp", "sriov-network-device-plugin"),
+    ("sriov-network-config-daemon", "the SR-IOV network operator"),
+    ("nvidia-kubevirt-gpu-device-plugin", "NVIDIA's KubeVirt plugin"),
+    ("pcidevices", "Harvester's pcidevices"),
+];
+
+pub(super) fn check(host: &Host) -> Vec<Finding> {
+    let findings = [overrides(host), sockets(host), programs(host), grabbed_ids(host)];
+    CHECK.all(findings.into_iter().flatten().collect(), "no other tool is seen to manage these devices")
+}
+
+fn overrides(host: &Host) -> Vec<Finding> {
+    let names = host.files.names("/etc/driverctl.d");
+    let governed = |address: &&str| host.devices.iter().any(|it| it.address == *address && it.rule.is_some());
+    let (ours, others): (Vec<_>, Vec<_>) =
+        names.iter().filter_map(|it| it.strip_prefix("pci-")).partition(governed);
+    let findings = [
+        (ours, Level::Fail, "and a rule both govern", "delete their files from /etc/driverctl.d"),
+        (
+            others,
+            Level::Info,
+            "governs",
+            "`agentctl import driverctl /etc/driverctl.d` turns these into rules",
+        ),
+    ];
+    let findings = findings.into_iter().filter(|(addresses, ..)| !addresses.is_empty());
+    findings
+        .map(|(it, level, verb, help)| {
+            CHECK.found(level, format!("driverctl {verb} {}", it.join(", ")), help)
+        })
+        .collect()
+}
+
+/// The kubelet does not say who serves a resource, but the known plugins name their sockets after it.
+fn sockets(host: &Host) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for pool in &host.status.pools {
+        let sriov_dp = format!("{}.sock", pool.name.replace('/', "_"));
+        let kubevirt = format!("kubevirt-{}.sock", pool.name.replace('/', "-"));
+        let known = [
+            ("plugins_registry", &sriov_dp, "take it out of sriov-network-device-plugin's config"),
+            ("device-plugins", &sriov_dp, "take it out of sriov-network-device-plugin's config"),
+            ("device-plugins", &kubevirt, "set `externalResourceProvider: true` on it in KubeVirt"),
+        ];
+        for (dir, socket, help) in known {
+            let path = format!("/var/lib/kubelet/{dir}/{socket}");
+            if host.files.exists(&path) {
+                let help = format!("{help}; if that plugin is gone already, delete its socket");
+                findings.push(CHECK.fail(format!("another plugin serves {} on {path}", pool.name), help));
+            }
+        }
+    }
+    findings
+}
+
+fn programs(host: &Host) -> Vec<Finding> {
+    let running = PROGRAMS.iter().filter_map(|(program, name)| Some((host.files.pid_of(program)?, name)));
+    let help = "stop it on this node, or keep its devices and resource names apart from the rules here";
+    running.map(|(pid, name)| CHECK.warn(format!("{name} is running as pid {pid}"), help)).collect()
+}
+
+fn grabbed_ids(host: &Host) -> Vec<Finding> {
+    let modprobe = host.files.names("/etc/modprobe.d").into_iter().filter(|name| name.ends_with(".conf"));
+    let paths =
+        ["/proc/cmdline".to_owned()].into_iter().chain(modprobe.map(|it| format!("/etc/modprobe.d/{it}")));
+    let grabs = |line: &str| {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        words.iter().any(|word| word.starts_with("vfio_pci.ids="))
+            || (words.starts_with(&["options", "vfio_pci"]) && words.iter().any(|it| it.starts_with("ids=")))
+    };
+    let paths =
+        paths.filter(|path| host.files.read(path).is_some_and(|it| it.replace('-', "_").lines().any(grabs)));
+    let help = "select those devices with a rule and `early = true`, then remove `ids`";
+    paths
+        .map(|path| CHECK.warn(format!("`ids` in {path} gives vfio-pci every device of a model"), help))
+        .collect()
+}

@@ -1,0 +1,100 @@
+//! The rules that an import makes, and what it has to say about them.
+
+use toml_edit::Value;
+
+use super::selector::Selector;
+use crate::term::escape;
+
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) sriov: Vec<Sriov>,
+    pub(super) pools: Vec<Pool>,
+    pub(super) binds: Vec<Selector>,
+    lost: Vec<String>,
+    remarks: Vec<String>,
+}
+
+pub(super) struct Sriov {
+    pub(super) pf: Selector,
+    pub(super) exclude: Vec<Selector>,
+    pub(super) vfs: u16,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Pool {
+    pub(super) name: String,
+    pub(super) matches: Vec<Selector>,
+    pub(super) exclude: Vec<Selector>,
+    pub(super) host_driver: bool,
+    pub(super) vhost_net: bool,
+    pub(super) rdma: bool,
+    pub(super) no_topology: bool,
+}
+
+impl Pool {
+    /// The old tools give a device to the first rule that wants it; here two such rules would be a conflict.
+    pub(super) fn yield_to<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Selector>) {
+        for rival in earlier {
+            if self.matches.iter().any(|ours| ours.may_overlap(rival)) && !self.exclude.contains(rival) {
+                self.exclude.push(rival.clone());
+            }
+        }
+    }
+}
+
+impl Draft {
+    /// Something of the old config that the new one does not do. It stays in the output as a comment.
+    pub(super) fn lost(&mut self, note: String) {
+        if !self.lost.contains(&note) {
+            self.lost.push(note);
+        }
+    }
+
+    /// Advice for the day of the migration.
+    pub(super) fn remark(&mut self, note: impl Into<String>) {
+        self.remarks.push(note.into());
+    }
+
+    pub(super) fn notes(&self) -> impl Iterator<Item = &String> {
+        self.lost.iter().chain(&self.remarks)
+    }
+
+    pub(super) fn render(&self) -> String {
+        let mut blocks = Vec::new();
+        if !self.lost.is_empty() {
+            let notes: String = self.lost.iter().map(|note| format!("# - {}\n", escape(note))).collect();
+            blocks.push(format!("# Not carried over as it was:\n{notes}"));
+        }
+        blocks.extend(self.sriov.iter().map(|rule| {
+            let (pf, exclude) =
+                (tables("match", std::slice::from_ref(&rule.pf)), tables("exclude", &rule.exclude));
+            format!("[[sriov]]\n{pf}{exclude}vfs = {}\n", rule.vfs)
+        }));
+        blocks.extend(self.pools.iter().map(pool));
+        blocks.extend(self.binds.chunks(1).map(|bind| format!("[[bind]]\n{}", tables("match", bind))));
+        if blocks.is_empty() { "# The old config selects nothing.\n".to_owned() } else { blocks.join("\n") }
+    }
+}
+
+fn pool(pool: &Pool) -> String {
+    let options = [
+        (pool.host_driver, "driver = \"host\"\n"),
+        (pool.vhost_net, "vhost_net = true\n"),
+        (pool.rdma, "rdma = true\n"),
+        (pool.no_topology, "topology = false\n"),
+    ];
+    let options: String = options.iter().filter(|(set, _)| *set).map(|(_, line)| *line).collect();
+    let (matches, exclude) = (tables("match", &pool.matches), tables("exclude", &pool.exclude));
+    format!("[[pool]]\nname = {}\n{matches}{exclude}{options}", Value::from(&pool.name))
+}
+
+fn tables(key: &str, selectors: &[Selector]) -> String {
+    match selectors {
+        [] => String::new(),
+        [one] => format!("{key} = {}\n", one.table()),
+        _ => format!(
+            "{key} = [\n{}]\n",
+            String::from_iter(selectors.iter().map(|it| format!("  {},\n", it.table())))
+        ),
+    }
+}

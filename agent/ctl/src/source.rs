@@ -1,0 +1,126 @@
+//! Where answers come from: the running agent, or the host's files and the agent's saved state.
+
+use pcie_agent::offline::{Host, Names};
+use pcie_agent_api::{Device, Empty, Holder, Plan, PlanRequest, Query, Status, Tenure};
+
+use crate::agent::{Agent, PATIENCE};
+use crate::cli::Global;
+use crate::error::{Error, Result};
+use crate::term::Terminal;
+
+pub(crate) enum Source {
+    Live(Box<Agent>),
+    Offline(Box<Host>),
+}
+
+impl Source {
+    /// The agent, unless `--root` asks for files.
+    pub(crate) fn open(global: &Global) -> Result<Self> {
+        match (&global.root, &global.socket) {
+            (Some(_), None) => Self::offline(global),
+            _ => Ok(Self::Live(Agent::connect(global.socket())?.into())),
+        }
+    }
+
+    /// The same, but where no agent answers, the files and the reason.
+    pub(crate) fn any(global: &Global) -> Result<(Self, Option<Error>)> {
+        match Self::open(global) {
+            Err(error) if global.root.is_none() || global.socket.is_some() => {
+                Ok((Self::offline(global)?, Some(error)))
+            }
+            opened => Ok((opened?, None)),
+        }
+    }
+
+    /// `any`, telling the user when the agent is not the one who answers.
+    pub(crate) fn any_noted(global: &Global, term: &mut Terminal<'_>) -> Result<Self> {
+        let (source, absence) = Self::any(global)?;
+        if let Some(absence) = absence {
+            term.note(&format!("{absence}; reading the host and the saved state instead"));
+        }
+        Ok(source)
+    }
+
+    fn offline(global: &Global) -> Result<Self> {
+        if !global.root().is_dir() {
+            return Err(Error::usage(format!("--root {} is not a folder", global.root().display()))
+                .help("name the folder that holds the captured sys/"));
+        }
+        let host = Host::open(global.root(), &global.config(), &global.state_dir())?;
+        Ok(Self::Offline(Box::new(host)))
+    }
+
+    pub(crate) fn status(&self) -> Result<Status> {
+        match self {
+            Self::Live(agent) => agent.call(PATIENCE, async |client| client.get_status(Empty {}).await),
+            Self::Offline(host) => Ok(host.status()),
+        }
+    }
+
+    /// Without names.
+    pub(crate) fn devices(&self, subject: &str) -> Result<Vec<Device>> {
+        match self {
+            Self::Live(agent) => {
+                Ok(agent.call(PATIENCE, async |client| client.list_devices(query(subject)).await)?.devices)
+            }
+            Self::Offline(host) => Ok(host.devices(subject.trim())?),
+        }
+    }
+
+    pub(crate) fn device(&self, subject: &str) -> Result<Device> {
+        let mut devices = if subject.trim().is_empty() { Vec::new() } else { self.devices(subject)? };
+        match (devices.pop(), devices.is_empty()) {
+            (Some(device), true) => Ok(device),
+            _ => Err(Error::usage(format!("{subject:?} does not name one device"))
+                .help("give a full address, as `agentctl list` shows them")),
+        }
+    }
+
+    pub(crate) fn holders(&self, subject: &str) -> Result<Vec<Holder>> {
+        match self {
+            Self::Live(agent) => {
+                Ok(agent.call(PATIENCE, async |client| client.list_holders(query(subject)).await)?.holders)
+            }
+            Self::Offline(host) => Ok(host.holders(subject.trim())?),
+        }
+    }
+
+    pub(crate) fn history(&self, subject: &str) -> Result<Vec<Tenure>> {
+        match self {
+            Self::Live(agent) => {
+                Ok(agent.call(PATIENCE, async |client| client.get_history(query(subject)).await)?.tenures)
+            }
+            Self::Offline(host) => Ok(host.history(subject.trim())?),
+        }
+    }
+
+    pub(crate) fn plan(&self, request: PlanRequest) -> Result<Plan> {
+        let plan = match self {
+            Self::Live(agent) => agent.call(PATIENCE, async |client| client.get_plan(request).await)?,
+            Self::Offline(host) => host.plan(&request)?,
+        };
+        Ok(plan)
+    }
+}
+
+/// For what only a running agent can do.
+pub(crate) fn agent(global: &Global) -> Result<Agent> {
+    if global.root.is_some() {
+        return Err(Error::usage("this command needs the running agent, and --root only reads files")
+            .help("leave --root out; `plan` shows what a config would do to a captured tree"));
+    }
+    Agent::connect(global.socket())
+}
+
+/// Fills in the devices' names.
+pub(crate) fn name(global: &Global, devices: &mut [Device]) -> Names {
+    let names = Names::load(global.root());
+    for device in devices {
+        device.name = names.name(&device.id);
+    }
+    names
+}
+
+fn query(subject: &str) -> Query {
+    Query { subject: subject.trim().to_owned() }
+}

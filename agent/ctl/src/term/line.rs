@@ -1,0 +1,106 @@
+//! A line of output. Pod names, serials and commands are other people's text, so every line is
+//! escaped as it is built.
+
+use clap::builder::styling::{AnsiColor, Style};
+use unicode_width::UnicodeWidthStr;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tone {
+    Plain,
+    Bold,
+    Dim,
+    Good,
+    Warn,
+    Bad,
+}
+
+impl Tone {
+    fn style(self) -> Style {
+        match self {
+            Self::Plain => Style::new(),
+            Self::Bold => Style::new().bold(),
+            Self::Dim => Style::new().dimmed(),
+            Self::Good => AnsiColor::Green.on_default(),
+            Self::Warn => AnsiColor::Yellow.on_default(),
+            Self::Bad => AnsiColor::Red.on_default().bold(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Line(Vec<(Tone, String)>);
+
+impl Line {
+    pub(crate) fn toned(tone: Tone, text: impl AsRef<str>) -> Self {
+        Self(vec![(tone, escape(text.as_ref()))])
+    }
+
+    pub(crate) fn help(text: &str) -> Self {
+        Self::toned(Tone::Bold, "  help: ").then(text)
+    }
+
+    /// A table's cell for a value that may be absent.
+    pub(crate) fn or_dash(value: Option<impl ToString>) -> Self {
+        let text = value.map(|value| value.to_string()).filter(|text| !text.is_empty());
+        text.map_or_else(|| Self::toned(Tone::Dim, "-"), Self::from)
+    }
+
+    pub(crate) fn then(mut self, more: impl Into<Self>) -> Self {
+        self.0.append(&mut more.into().0);
+        self
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.0.iter().map(|(_, text)| text.width()).sum()
+    }
+
+    pub(super) fn render(&self, colour: bool) -> String {
+        let mut rendered = String::new();
+        for (tone, text) in &self.0 {
+            let style = if colour && !text.is_empty() { tone.style() } else { Style::new() };
+            rendered += &format!("{style}{text}{style:#}");
+        }
+        rendered.truncate(rendered.trim_end().len());
+        rendered + "\n"
+    }
+}
+
+impl From<&str> for Line {
+    fn from(text: &str) -> Self {
+        Self::toned(Tone::Plain, text)
+    }
+}
+
+impl From<&String> for Line {
+    fn from(text: &String) -> Self {
+        Self::toned(Tone::Plain, text)
+    }
+}
+
+impl From<String> for Line {
+    fn from(text: String) -> Self {
+        Self::toned(Tone::Plain, text)
+    }
+}
+
+/// Moves the cursor, starts an escape sequence or reorders what follows.
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub(crate) fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+    }
+    escaped
+}
+
+/// serde_json escapes only what JSON demands. The rest can stand only in strings, where `\u` means the same.
+pub(super) fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > '~' && steers(c) { escaped += &format!("\\u{:04x}", u32::from(c)) } else { escaped.push(c) }
+    }
+    escaped
+}

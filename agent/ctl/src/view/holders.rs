@@ -1,0 +1,70 @@
+//! `who` and `history`.
+
+use super::parts;
+use crate::cli::Global;
+use crate::error::{Error, Exit, Result};
+use crate::source::Source;
+use crate::term::{Line, Table, Terminal};
+
+pub(crate) fn who(global: &Global, term: &mut Terminal<'_>, subject: &str) -> Result<Exit> {
+    let holders = Source::open(global).map_err(offer_saved_state)?.holders(subject)?;
+    term.report(&holders, |term| {
+        if holders.is_empty() {
+            return term.line(nothing("No holder", subject));
+        }
+        let mut table = Table::new(["ADDRESSES", "POOL", "HOLDER", "CONTAINER", "STATE", "SINCE", "POD UID"]);
+        for holder in &holders {
+            // The unit's ID leads, since that is the address that the pod was told.
+            let others = holder.addresses.iter().filter(|address| **address != holder.device_id);
+            table.row([
+                others.fold(Line::from(&holder.device_id), |line, address| line.then(",").then(address)),
+                Line::or_dash(holder.resource.as_ref()),
+                parts::holder(holder).into(),
+                Line::or_dash(holder.container.as_ref()),
+                Line::from(&holder.state),
+                Line::or_dash(holder.since.as_ref()),
+                Line::or_dash(holder.pod_uid.as_ref()),
+            ]);
+        }
+        term.lines(table.lines());
+    });
+    Ok(Exit::Done)
+}
+
+pub(crate) fn history(global: &Global, term: &mut Terminal<'_>, subject: &str) -> Result<Exit> {
+    let tenures = Source::open(global).map_err(offer_saved_state)?.history(subject)?;
+    term.report(&tenures, |term| {
+        if tenures.is_empty() {
+            return term.line(nothing("No history", subject));
+        }
+        let mut table = Table::new(["FROM", "UNTIL", "DEVICE", "POOL", "HOLDER", "STEPS", "POD UID"]);
+        for tenure in &tenures {
+            let holder = tenure.holder.clone().unwrap_or_default();
+            table.row([
+                Line::or_dash(holder.since.as_ref()),
+                tenure.until.as_deref().unwrap_or("now").into(),
+                Line::from(&holder.device_id),
+                Line::or_dash(holder.resource.as_ref()),
+                parts::holder(&holder).into(),
+                Line::or_dash(Some(tenure.steps.join(","))),
+                Line::or_dash(holder.pod_uid.as_ref()),
+            ]);
+        }
+        term.lines(table.lines());
+    });
+    Ok(Exit::Done)
+}
+
+fn nothing(what: &str, subject: &str) -> String {
+    if subject.is_empty() { format!("{what}.") } else { format!("{what} for {subject}.") }
+}
+
+/// Leases may have ended or begun since the agent stopped, so its saved state is shown only on request.
+fn offer_saved_state(error: Error) -> Error {
+    match error.exit {
+        Exit::NoAgent => {
+            error.help("start it with `systemctl start pcie-agent`, or add `--root /` for what it last saved")
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,83 @@
+//! The protocol's messages as text, the same in every command.
+
+use pcie_agent_api::{Device, Event, Holder, Origin, Problem, Step};
+
+use crate::term::{Line, Table, Tone};
+
+/// One config serves a fleet, so a rule that finds nothing here is no fault.
+pub(crate) fn is_fault(problem: &Problem) -> bool {
+    !matches!(problem.kind.as_str(), "notice" | "no-match")
+}
+
+pub(crate) fn origin(origin: &Origin) -> String {
+    match origin.line {
+        0 => origin.file.clone(),
+        line => format!("{}:{line}", origin.file),
+    }
+}
+
+pub(crate) fn problem(problem: &Problem) -> Vec<Line> {
+    let tone = if is_fault(problem) { Tone::Bad } else { Tone::Warn };
+    let mut lines = vec![Line::toned(tone, format!("{}: ", problem.kind)).then(&problem.summary)];
+    lines.extend(problem.reason.lines().map(|line| Line::from("  ").then(line)));
+    lines.extend(problem.rule.iter().map(|rule| Line::toned(Tone::Dim, format!("  rule: {}", origin(rule)))));
+    if !problem.help.is_empty() {
+        lines.push(Line::help(&problem.help));
+    }
+    lines
+}
+
+pub(crate) fn steps(steps: &[Step]) -> impl Iterator<Item = Line> + use<> {
+    let mut table = Table::headless();
+    for step in steps {
+        let waits = step.waiting_for.as_ref().map(|whom| format!(" (waits for {whom})"));
+        table.row([
+            Line::from("  ").then(Line::toned(Tone::Bold, &step.action)),
+            Line::from(&step.address),
+            Line::from(&step.summary).then(Line::toned(Tone::Warn, waits.unwrap_or_default())),
+        ]);
+    }
+    table.lines()
+}
+
+pub(crate) fn event(event: &Event) -> Line {
+    let tone = match event.kind.as_str() {
+        "failed" | "quarantined" | "unhealthy" => Tone::Bad,
+        _ => Tone::Good,
+    };
+    let address = event.address.as_ref().map(|address| format!("{address}  "));
+    Line::toned(tone, format!("{:<13}  ", event.kind)).then(address.unwrap_or_default()).then(&event.message)
+}
+
+pub(crate) fn state(device: &Device) -> Line {
+    let tone = match device.state.as_str() {
+        "host" => Tone::Dim,
+        "free" | "bound" | "leased" if device.healthy == Some(false) => {
+            return Line::toned(Tone::Bad, format!("{},unhealthy", device.state));
+        }
+        "free" | "bound" => Tone::Good,
+        "leased" | "open" => Tone::Plain,
+        "refused" | "quarantined" | "stuck" | "missing" => Tone::Bad,
+        _ => Tone::Warn,
+    };
+    Line::toned(tone, &device.state)
+}
+
+/// "namespace/pod", or what is known instead.
+pub(crate) fn holder(holder: &Holder) -> String {
+    let spaced = |name: &String| holder.namespace.as_ref().map_or(name.clone(), |it| format!("{it}/{name}"));
+    match holder {
+        Holder { pod: Some(pod), claim: Some(claim), .. } => format!("{} (claim {claim})", spaced(pod)),
+        Holder { pod: Some(pod), .. } => spaced(pod),
+        Holder { claim: Some(claim), .. } => format!("claim {}", spaced(claim)),
+        Holder { pid: Some(pid), command: Some(command), .. } => format!("pid {pid} ({command})"),
+        Holder { pid: Some(pid), .. } => format!("pid {pid}"),
+        Holder { pod_uid: Some(_), .. } => "a pod".to_owned(),
+        _ => "unknown".to_owned(),
+    }
+}
+
+/// Host, PCI and ISA bridges: the topology, never something to pass through.
+pub(crate) fn is_bridge(device: &Device) -> bool {
+    ["0600", "0601", "0604"].iter().any(|class| device.class.starts_with(class))
+}

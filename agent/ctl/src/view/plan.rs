@@ -1,0 +1,39 @@
+//! `plan`.
+
+use std::path::Path;
+
+use pcie_agent_api::PlanRequest;
+
+use super::parts;
+use crate::cli::Global;
+use crate::error::{Exit, Result};
+use crate::input;
+use crate::source::Source;
+use crate::term::{Terminal, counted};
+
+pub(crate) fn plan(
+    global: &Global,
+    term: &mut Terminal<'_>,
+    file: Option<&Path>,
+    drop_in: Option<&str>,
+) -> Result<Exit> {
+    let request = PlanRequest {
+        text: file.map(input::read).transpose()?,
+        label: file.map(input::label),
+        drop_in: drop_in.map(|name| format!("{}.toml", name.strip_suffix(".toml").unwrap_or(name))),
+        give_back: false,
+    };
+    let plan = Source::any_noted(global, term)?.plan(request)?;
+    term.report(&plan, |term| {
+        match plan.steps.len() {
+            0 => term.line("Nothing to do."),
+            steps => term.line(format!("{}:", counted(steps, "step"))),
+        }
+        term.lines(parts::steps(&plan.steps));
+        for problem in &plan.problems {
+            term.line("");
+            term.lines(parts::problem(problem));
+        }
+    });
+    Ok(if plan.problems.iter().any(|problem| problem.kind == "config") { Exit::Usage } else { Exit::Done })
+}

@@ -1,0 +1,78 @@
+//! `show`.
+
+use pcie_agent_api::{Device, Holder};
+
+use super::parts;
+use crate::cli::Global;
+use crate::error::{Exit, Result};
+use crate::source::{self, Source};
+use crate::term::{Line, Table, Terminal, Tone};
+
+pub(crate) fn show(global: &Global, term: &mut Terminal<'_>, subject: &str) -> Result<Exit> {
+    let mut device = Source::any_noted(global, term)?.device(subject)?;
+    let names = source::name(global, std::slice::from_mut(&mut device));
+    term.report(&device, |term| {
+        term.line(Line::toned(Tone::Bold, format!("{}  {}", device.address, device.name)));
+        let mut facts = Facts(Table::headless());
+        facts.0.row([Line::toned(Tone::Dim, "  state"), parts::state(&device)]);
+        facts.role(&device);
+        facts.hardware(&device, &names.class(&device.class));
+        facts.group(&device);
+        term.lines(facts.0.lines());
+    });
+    Ok(Exit::Done)
+}
+
+struct Facts(Table<2>);
+
+impl Facts {
+    /// One row for each value, and none where there is none.
+    fn add(&mut self, key: &str, values: impl IntoIterator<Item = impl ToString>) {
+        let values = values.into_iter().map(|value| value.to_string()).filter(|value| !value.is_empty());
+        for (index, value) in values.enumerate() {
+            let key = if index == 0 { key } else { "" };
+            self.0.row([Line::toned(Tone::Dim, format!("  {key}")), value.into()]);
+        }
+    }
+
+    fn role(&mut self, device: &Device) {
+        self.add("why", device.reason.lines());
+        self.add("pool", &device.pool);
+        self.add("unit", &device.unit);
+        self.add("held by", device.holders.iter().map(holder));
+        self.add("host use", &device.host_uses);
+        self.add("rule", device.rule.iter().chain(&device.sriov_rule).map(parts::origin));
+        self.add("driver", [device.driver.as_deref().unwrap_or("none")]);
+        self.add("found on", &device.found_on);
+    }
+
+    fn hardware(&mut self, device: &Device, class: &str) {
+        self.add("id", [&device.id]);
+        self.add("subsystem", [&device.subsystem_id]);
+        self.add("class", [format!("{} {class}", device.class)]);
+        self.add("interface", &device.interfaces);
+        self.add("serial", &device.serial);
+        self.add("slot", &device.slot);
+        self.add("NUMA node", device.numa_node);
+        self.add("VF", device.vf_index.zip(device.parent.as_ref()).map(|(vf, pf)| format!("{vf} of {pf}")));
+        self.add("VFs", device.max_vfs.map(|max| format!("{} of {max}", device.vfs.unwrap_or(0))));
+        let path: Vec<&str> =
+            [&device.pcie_root].into_iter().chain(&device.bridges).map(|it| &**it).collect();
+        self.add("path", [path.join(" > ")]);
+        self.add("can reset", [if device.can_reset { "yes" } else { "no" }]);
+    }
+
+    fn group(&mut self, device: &Device) {
+        self.add("IOMMU group", [device.iommu_group.map_or("none".to_owned(), |group| group.to_string())]);
+        let others = device.group_members.iter().filter(|member| **member != device.address);
+        self.add("shared with", others);
+        self.add("not on VFIO", device.group_blockers.iter().filter(|it| !it.starts_with(&device.address)));
+        self.add("firmware", device.direct_region.then_some("demands a 1:1 mapping, so VFIO cannot use it"));
+    }
+}
+
+fn holder(holder: &Holder) -> String {
+    let details = [("container", &holder.container), ("UID", &holder.pod_uid), ("since", &holder.since)];
+    let details = details.iter().filter_map(|(key, value)| Some(format!(", {key} {}", value.as_ref()?)));
+    parts::holder(holder) + &details.collect::<String>()
+}
