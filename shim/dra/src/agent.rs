@@ -16,6 +16,8 @@ use crate::driver::{Driver, Offer, update};
 const PATIENCE: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(100);
 
+type Failure = Box<dyn Error + Send + Sync>;
+
 pub(crate) async fn follow(driver: &Driver, socket: &Path) -> Infallible {
     let mut away_since = Some(Instant::now());
     loop {
@@ -35,13 +37,13 @@ async fn watch(
     driver: &Driver,
     socket: &Path,
     away_since: &mut Option<Instant>,
-) -> Result<Infallible, Box<dyn Error>> {
+) -> Result<Infallible, Failure> {
     let first = async {
         let mut client = pcie_agent_api::connect(socket).await?;
         let request = OfferRequest { serve: Serve::Dra.into(), passive: false };
         let mut offers = client.watch_offer(request).await?.into_inner();
         driver.agent.send_replace(Some(client));
-        Ok::<_, Box<dyn Error>>((offers.message().await?, offers))
+        Ok::<_, Failure>((offers.message().await?, offers))
     };
     let (mut next, mut offers) = timeout(PATIENCE, first).await??;
     while let Some(offer) = next {

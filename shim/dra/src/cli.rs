@@ -6,11 +6,10 @@ use clap::Parser;
 use pcie_agent_api::{DEFAULT_SOCKET, service};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cluster::{self, Cluster};
+use crate::cluster::Cluster;
 use crate::driver::Driver;
 use crate::kubelet::Sockets;
 use crate::metadata::Files;
-use crate::{agent, report};
 
 /// Serves pcie-agent's pools through Dynamic Resource Allocation.
 #[derive(Parser)]
@@ -30,7 +29,7 @@ struct Args {
     kubelet_root: PathBuf,
 }
 
-async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
+async fn execute(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let node = match args.node {
         Some(node) => node,
         None => nix::unistd::gethostname()?.to_string_lossy().into_owned(),
@@ -43,10 +42,7 @@ async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
     let sockets = Sockets::bind(&driver, &std::path::absolute(args.kubelet_root)?)?;
     service::notify_ready();
     tokio::select! {
-        error = sockets.keep_in_place() => Err(error.into()),
-        never = agent::follow(&driver, &args.socket) => match never {},
-        never = cluster::follow(&driver) => match never {},
-        never = report::run(&driver) => match never {},
+        error = crate::serve(&driver, &args.socket, sockets) => Err(error.into()),
         () = service::feed_watchdog(async || ()) => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
@@ -58,7 +54,7 @@ async fn serve(args: Args) -> Result<(), Box<dyn std::error::Error>> {
 pub async fn run() -> ExitCode {
     let args = Args::parse();
     service::init_logging();
-    match serve(args).await {
+    match execute(args).await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{}", service::chain(&*error));

@@ -19,5 +19,21 @@ mod driver;
 mod kubelet;
 mod metadata;
 mod report;
+#[cfg(test)]
+mod tests;
 
 pub use cli::run;
+
+/// Serves until dropped. Neither the agent nor the API server need be there.
+async fn serve(
+    driver: &driver::Driver,
+    agent: &std::path::Path,
+    sockets: kubelet::Sockets,
+) -> kubelet::ListenError {
+    tokio::select! {
+        error = sockets.keep_in_place() => error,
+        never = agent::follow(driver, agent) => match never {},
+        never = cluster::follow(driver) => match never {},
+        never = report::run(driver) => match never {},
+    }
+}

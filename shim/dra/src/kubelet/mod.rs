@@ -7,7 +7,7 @@ mod prepare;
 mod registration;
 
 #[allow(clippy::all, clippy::unwrap_used, unreachable_pub)]
-mod proto {
+pub(crate) mod proto {
     pub mod dra {
         tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
     }

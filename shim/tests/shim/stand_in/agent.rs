@@ -1,4 +1,4 @@
-//! An agent that offers what it is told to, and writes down what it hears.
+//! An agent that offers what it is told to, and writes down what it hears. pcie-dra's tests use it too.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -19,6 +19,7 @@ pub(crate) struct Memory {
     pub silent: bool,
     pub refusal: Option<&'static str>,
     pub prepared: Vec<PrepareRequest>,
+    pub released: Vec<String>,
     pub reports: Vec<Report>,
 }
 
@@ -65,7 +66,7 @@ impl Agent {
 type Reply<T> = Result<Response<T>, tonic::Status>;
 
 fn unused<T>() -> Reply<T> {
-    Err(tonic::Status::unimplemented("the shim never calls this"))
+    Err(tonic::Status::unimplemented("not for the kubelet's side"))
 }
 
 impl Service {
@@ -99,14 +100,15 @@ impl agent_server::Agent for Service {
         self.memory.lock().unwrap().prepared.push(request.get_ref().clone());
         self.grant(request.get_ref().units.as_ref().unwrap()).await
     }
+    async fn release(&self, request: Request<ReleaseRequest>) -> Reply<Empty> {
+        self.memory.lock().unwrap().released.push(request.into_inner().claim_uid);
+        Ok(Response::new(Empty {}))
+    }
     async fn report_holders(&self, report: Request<Report>) -> Reply<Empty> {
         self.memory.lock().unwrap().reports.push(report.into_inner());
         Ok(Response::new(Empty {}))
     }
 
-    async fn release(&self, _: Request<ReleaseRequest>) -> Reply<Empty> {
-        unused()
-    }
     async fn get_status(&self, _: Request<Empty>) -> Reply<Status> {
         unused()
     }
