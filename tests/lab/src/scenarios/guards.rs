@@ -46,7 +46,7 @@ fn stack(nic: &str) -> [String; 2] {
 
 pub(super) fn p4_the_nodes_own_nic_disk_and_display_are_refused(lab: &Lab) -> Result<()> {
     let (before, own) = (lab.hardware()?, [UPLINK, ROOT_DISK, DISPLAY, BRIDGE]);
-    refused(lab, &bind(&own), &own, &["uplink", "10.0.2.15", "vda", "mounted", "boot display"])?;
+    refused(lab, &bind(&own), &own, &["uplink", "default route", "vda", "mounted", "boot display"])?;
     equal(lab.hardware()?, before)
 }
 

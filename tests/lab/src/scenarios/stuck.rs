@@ -34,7 +34,8 @@ pub(super) fn p8_an_unbind_blocked_in_the_kernel_stops_nothing_else(lab: &Lab) -
     lab.await_allocatable(VF, 0)?;
     lab.sh("systemctl restart pcie-agent")?;
     reported()?;
-    let workers = lab.sh("ps -C pcie-agent -o stat=")?;
+    let workers =
+        lab.sh("ps -o stat= -p $(paste -sd, /sys/fs/cgroup/system.slice/pcie-agent.service/cgroup.procs)")?;
     ensure!(workers.matches('D').count() == 1, "one worker should be blocked, and no more: {workers}");
 
     lab.sh("systemctl stop vm")?;
