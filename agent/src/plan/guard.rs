@@ -110,9 +110,8 @@ impl Pass<'_> {
                 was.address
             ))
         } else {
-            // A VF that the agent has just made has no past.
-            let new = function.vf.is_some() && function.driver.is_none();
-            (state.node.memory_lost && disk_or_nic && !new).then(|| {
+            // VFs do not outlive a boot, so what the host does with them shows without a memory.
+            (state.node.memory_lost && disk_or_nic && function.vf.is_none()).then(|| {
                 "use in earlier boots was lost with the store, and counts until an `apply` finds it idle"
                     .into()
             })

@@ -190,17 +190,22 @@ impl<'a> Situation<'a> {
             }
             Hardware::Restoring(why) => Next::Wait(format!("it to be set up again: {why}"), None),
             Hardware::Ready if hook_due => Next::Run(Chore::Release),
-            Hardware::Ready if self.resets() => match self.search {
-                None => Next::Look(Depth::Pods),
-                Some(search) if search.changed => {
-                    Next::Wait("a new look at its hardware".into(), Some(Depth::Pods))
+            // Another plugin may hand it out again at any moment, and asks nobody first.
+            Hardware::Ready
+                if self.resets() && self.unit.home.is_pool(&lease.resource, lease.tenant.serve()) =>
+            {
+                match self.search {
+                    None => Next::Look(Depth::Pods),
+                    Some(search) if search.changed => {
+                        Next::Wait("a new look at its hardware".into(), Some(Depth::Pods))
+                    }
+                    Some(search) => self.still_taken(search).unwrap_or(if search.open {
+                        Next::End(Ending::Dirty)
+                    } else {
+                        Next::Run(Chore::Reset)
+                    }),
                 }
-                Some(search) => self.still_taken(search).unwrap_or(if search.open {
-                    Next::End(Ending::Dirty)
-                } else {
-                    Next::Run(Chore::Reset)
-                }),
-            },
+            }
             _ => Next::End(if hook_due { Ending::HookMissed } else { Ending::Dirty }),
         }
     }

@@ -24,6 +24,7 @@ use crate::model::{Change, Problem, ProblemKind, Rows, State, Unreadable};
 
 /// How far the copy may lag, for changes that the kubelet could tell of again.
 const COPY_LAG: Duration = Duration::from_millis(250);
+const ASIDE: &str = "damaged";
 const DISK_RETRY: Duration = Duration::from_secs(5);
 
 /// Where in a commit the store is.
@@ -198,7 +199,10 @@ impl Store {
             Some(Ok(_)) => "the database had lost commits".into(),
             None => "the database was missing".into(),
         };
-        let any = copied.is_some() || fallback.is_some();
+        // What an agent has set aside still counts if it died before its first commit.
+        let aside =
+            [self.paths.db(), self.paths.copy()].iter().any(|path| path.with_extension(ASIDE).exists());
+        let any = copied.is_some() || fallback.is_some() || aside;
         let best = [copied, fallback].into_iter().flatten().flatten().max_by_key(|found| found.sequence);
         let trust = match &best {
             Some(found) if !found.exact => Trust::Lagging,
@@ -342,7 +346,7 @@ impl Store {
 
 /// Keeps the latest damaged one, for whoever wants to know what happened.
 fn set_aside(path: &Path) {
-    let aside = path.with_extension("damaged");
+    let aside = path.with_extension(ASIDE);
     if path.exists() {
         let _ = std::fs::remove_dir_all(&aside);
         let _ = std::fs::rename(path, aside);
