@@ -87,9 +87,8 @@ impl<'a> Run<'a> {
 /// Says once whom each step waits for.
 fn announce(term: &mut Terminal<'_>, pending: &[Step], announced: &mut Vec<Step>) {
     for step in pending {
-        if let Some(whom) = step.waiting_for.as_ref().filter(|_| !announced.contains(step)) {
-            let text = format!("{}  {} waits for {whom}", step.address, step.action);
-            term.aside([Line::toned(Tone::Warn, format!("{:<13}  ", "waiting")).then(text)]);
+        if step.waiting_for.is_some() && !announced.contains(step) {
+            term.aside([Line::toned(Tone::Warn, "pending: ").then(parts::step(step))]);
             announced.push(step.clone());
         }
     }

@@ -21,7 +21,7 @@ pub(super) fn check(host: &Host) -> Vec<Finding> {
         let reserved = groups.iter().filter_map(|(group, members)| regions(*group, members));
         findings.extend(Check("regions").all(reserved.collect(), "the firmware reserves no 1:1 mapping"));
     }
-    findings.extend(host.devices.iter().filter_map(|pf| sriov(pf, &host.devices)));
+    findings.extend(host.devices.iter().filter_map(|pf| sriov(pf, host)));
     findings
 }
 
@@ -50,12 +50,15 @@ fn regions(group: u32, members: &[&Device]) -> Option<Finding> {
     ))
 }
 
-fn sriov(pf: &Device, all: &[Device]) -> Option<Finding> {
+fn sriov(pf: &Device, host: &Host) -> Option<Finding> {
     let check = Check("sr-iov");
-    let (max, vfs) = (pf.max_vfs?, pf.vfs.unwrap_or(0));
+    // With a limit of 0 the agent does not count it as a PF.
+    let limit =
+        || host.files.read(&format!("/sys/bus/pci/devices/{}/sriov_totalvfs", pf.address))?.parse().ok();
+    let (max, vfs) = (pf.max_vfs.or_else(limit)?, pf.vfs.unwrap_or(0));
     let name = pf.interfaces.first().map_or(pf.address.clone(), |name| format!("{} ({name})", pf.address));
     let level = if pf.sriov_rule.is_some() { Level::Fail } else { Level::Info };
-    let mut own = all.iter().filter(|vf| vf.parent.as_ref() == Some(&pf.address));
+    let mut own = host.devices.iter().filter(|vf| vf.parent.as_ref() == Some(&pf.address));
     Some(if max == 0 {
         check.found(
             level,

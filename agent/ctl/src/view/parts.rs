@@ -2,7 +2,7 @@
 
 use pcie_agent_api::{Device, Event, Holder, Origin, Problem, Step};
 
-use crate::term::{Line, Table, Tone};
+use crate::term::{Line, Tone};
 
 /// One config serves a fleet, so a rule that finds nothing here is no fault.
 pub(crate) fn is_fault(problem: &Problem) -> bool {
@@ -27,26 +27,25 @@ pub(crate) fn problem(problem: &Problem) -> Vec<Line> {
     lines
 }
 
-pub(crate) fn steps(steps: &[Step]) -> impl Iterator<Item = Line> + use<> {
-    let mut table = Table::headless();
-    for step in steps {
-        let waits = step.waiting_for.as_ref().map(|whom| format!(" (waits for {whom})"));
-        table.row([
-            Line::from("  ").then(Line::toned(Tone::Bold, &step.action)),
-            Line::from(&step.address),
-            Line::from(&step.summary).then(Line::toned(Tone::Warn, waits.unwrap_or_default())),
-        ]);
-    }
-    table.lines()
+/// Most of the agent's sentences name their device themselves.
+fn about(address: &str, text: &str) -> String {
+    if text.contains(address) { text.to_owned() } else { format!("{address}: {text}") }
+}
+
+pub(crate) fn step(step: &Step) -> Line {
+    let waits = step.waiting_for.as_ref().map(|whom| format!(" (waits for {whom})"));
+    Line::from(about(&step.address, &step.summary)).then(Line::toned(Tone::Warn, waits.unwrap_or_default()))
+}
+
+pub(crate) fn steps(steps: &[Step]) -> impl Iterator<Item = Line> {
+    steps.iter().map(|it| Line::from("  ").then(step(it)))
 }
 
 pub(crate) fn event(event: &Event) -> Line {
-    let tone = match event.kind.as_str() {
-        "failed" | "quarantined" | "unhealthy" => Tone::Bad,
-        _ => Tone::Good,
-    };
-    let address = event.address.as_ref().map(|address| format!("{address}  "));
-    Line::toned(tone, format!("{:<13}  ", event.kind)).then(address.unwrap_or_default()).then(&event.message)
+    let (kind, message) =
+        event.message.strip_prefix("done: ").map_or((&*event.kind, &*event.message), |step| ("done", step));
+    let tone = if ["failed", "quarantined", "unhealthy"].contains(&kind) { Tone::Bad } else { Tone::Good };
+    Line::toned(tone, format!("{kind}: ")).then(about(event.address.as_deref().unwrap_or_default(), message))
 }
 
 pub(crate) fn state(device: &Device) -> Line {
