@@ -1,19 +1,12 @@
 //! Runs the lease rules for a unit, and carries their verdicts into records, jobs and answers.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use pcie_vfio::Address;
 
-use super::grant::Grant;
 use super::hardware::{Found, Hardware};
 use super::lease::{Ending, Next, Situation};
 use super::pass::{Pass, Progress, step};
-use super::{Denial, Depth, Holding, Hook, Outcome, Request, Work, World};
-use crate::model::{Action, Chore, EventKind, Lease, Stage, Tenant, Tenure, UnitRecord, Wear, list};
-
-/// The kubelet gives up after 30 s, and then does not show why.
-const PATIENCE: Duration = Duration::from_secs(25);
+use super::{Depth, Holding, Hook, Request, Work};
+use crate::model::{Action, Chore, Stage, Tenant, UnitRecord, Wear, list};
 
 impl Pass<'_> {
     pub(super) fn tend_lease_if_ready(&mut self, id: Address) {
@@ -242,145 +235,5 @@ impl Pass<'_> {
         let idle = functions.iter().map(|function| self.idle(function)).collect();
         let step = step(Action::Reset, id, format!("reset {id}"));
         self.order_for(errand, step, unit.addresses().collect(), idle, Work::Reset(resettable));
-    }
-
-    fn grant(&mut self, id: Address, unit: &UnitRecord, request: &Request) -> Progress {
-        let together = if request.ids.len() > 1 { request.ids.clone() } else { Vec::new() };
-        self.world.edit_lease(id, |lease| {
-            (lease.tenant, lease.together) = (lease.tenant.merged(&request.tenant), together)
-        });
-        let now = self.world.now;
-        let live = self.world.live(id);
-        // A mark from after the request is the next pod's.
-        live.mark = live.mark.take().filter(|mark| mark.at > request.at);
-        (live.changed, live.dropped, live.waiting) = (now, None, None);
-        match Grant::of(self.world, id, unit) {
-            Ok(_) => Progress::Granted,
-            Err(why) => Progress::Refused(why),
-        }
-    }
-
-    pub(super) fn answer_requests(&mut self) {
-        for request in std::mem::take(&mut self.world.requests) {
-            match self.answer(&request) {
-                Some(answer) => {
-                    if let Err(why) = &answer {
-                        self.world.tell(
-                            EventKind::Failed,
-                            request.ids[0],
-                            format!("{} cannot start: {why}", request.tenant),
-                        );
-                    }
-                    self.plan
-                        .answers
-                        .push((request.ticket, answer.map(|()| Outcome::default()).map_err(Denial::Refused)));
-                }
-                None => {
-                    self.wake_at(request.at + PATIENCE);
-                    self.world.requests.push(request);
-                }
-            }
-        }
-    }
-
-    fn answer(&self, request: &Request) -> Option<Result<(), String>> {
-        let (mut nodes, mut waiting) = (Vec::new(), None);
-        for id in &request.ids {
-            let unit = self.world.state.units.get(id);
-            let unit = unit.filter(|unit| unit.home.pool() == Some((&request.pool, request.tenant.serve())));
-            match (unit, self.progress.get(&(request.ticket, *id))) {
-                (None, _) => {
-                    return Some(Err(format!(
-                        "{id} is not in {}; `agentctl show {id}` says why",
-                        request.pool
-                    )));
-                }
-                (_, Some(Progress::Refused(why))) => return Some(Err(format!("{id} cannot be used: {why}"))),
-                (_, Some(Progress::Waiting(why))) => {
-                    waiting = Some(Some(format!("{id} is still waiting for {why}")))
-                }
-                (_, None) => waiting = waiting.or(Some(None)),
-                (Some(unit), Some(Progress::Granted)) => nodes.extend(Grant::reachable(self.world, unit)),
-            }
-        }
-        if let Some(why) = waiting {
-            return why.filter(|_| self.world.now >= request.at + PATIENCE).map(Err);
-        }
-        // The kubelet replays its saved reply after a reboot, when the numbers may be another device's.
-        let numbered =
-            |path: &&String| path.starts_with("/dev/") && path.ends_with(|c: char| c.is_ascii_digit());
-        Some(match request.saved_nodes.iter().filter(numbered).find(|path| !nodes.contains(path)) {
-            Some(stale) => Err(format!(
-                "the kubelet saved the path {stale:?} for {}, and that is stale now; delete the pod, and use inject = \"cdi\" to survive reboots",
-                list(&request.ids)
-            )),
-            None => Ok(()),
-        })
-    }
-}
-
-impl World {
-    pub(super) fn edit_lease(&mut self, id: Address, change: impl FnOnce(&mut Lease)) {
-        self.state.units.edit(id, |unit| {
-            if let Some(lease) = &mut unit.lease {
-                change(lease);
-            }
-        });
-    }
-
-    fn begin_lease(&mut self, id: Address, resource: &str, tenant: &Tenant, adopted: bool) {
-        let lease = Lease {
-            tenant: tenant.clone(),
-            resource: resource.into(),
-            since: self.wall,
-            stage: Stage::Held,
-            adopted,
-            started: adopted,
-            prepared: None,
-            together: Vec::new(),
-            chores: Vec::new(),
-        };
-        self.state.units.edit(id, |unit| {
-            unit.offered |= unit.home.is_pool(resource, tenant.serve());
-            (unit.lease, unit.inherited) = (Some(lease), false);
-        });
-        let now = self.now;
-        let live = self.live(id);
-        (live.changed, live.dropped) = (now, None);
-        live.strangers.retain(|(process, _)| !process.pod.as_ref().is_some_and(|pod| tenant.has_pod(pod)));
-        let how = if adopted { "is found to be held by" } else { "is leased to" };
-        self.tell(EventKind::Lease, id, format!("{id} {how} {tenant}"));
-    }
-
-    pub(super) fn end_lease(&mut self, id: Address, wear: Wear) {
-        let Some(unit) = self.state.units.get(&id).map(Arc::clone) else { return };
-        let Some(lease) = &unit.lease else { return };
-        self.state.units.edit(id, |unit| (unit.lease, unit.wear) = (None, wear));
-        self.state.functions.edit(id, |record| {
-            if let Some(settings) = &mut record.configured {
-                settings.stale = true;
-            }
-        });
-        let now = self.now;
-        let live = self.live(id);
-        (live.changed, live.dropped, live.waiting) = (now, None, None);
-        // A claim that has been unprepared stays allocated for a moment, and that is no tenure.
-        if lease.started || lease.tenant.claim.is_none() {
-            self.state.add_history(Tenure {
-                resource: Some(lease.resource.clone()),
-                addresses: unit.addresses().collect(),
-                tenant: Some(lease.tenant.clone()),
-                process: None,
-                since: lease.since,
-                until: self.wall,
-                chores: lease.chores.clone(),
-            });
-        }
-        self.tell(EventKind::Released, id, format!("{id} is released from {}", lease.tenant));
-    }
-
-    pub(super) fn quarantine(&mut self, address: Address, why: String) {
-        self.tell(EventKind::Quarantined, address, format!("{address} is quarantined: {why}"));
-        self.state.functions.edit(address, |record| record.quarantine = Some(why));
     }
 }

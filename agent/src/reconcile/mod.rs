@@ -1,5 +1,7 @@
 //! The one owner of the state, and the threads that do its I/O.
 
+mod batch;
+mod lookout;
 mod owner;
 mod publisher;
 #[cfg(feature = "stepped")]

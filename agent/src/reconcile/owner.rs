@@ -7,13 +7,13 @@ use std::time::Duration;
 use pcie_vfio::{Address, GroupId};
 use tokio::sync::oneshot;
 
+use super::batch::{Batch, Purpose, Waiter};
 use crate::config::{self, Config};
 use crate::gate::{Command, Published, Reply, Snapshot};
-use crate::model::{Change, Event, Facts, Moment, Presence, Problem, Pulse};
+use crate::model::{Facts, Moment, Presence, Pulse};
 use crate::observe::Scope;
 use crate::plan::{
-    self, Answer, Ask, Denial, Depth, Done, Fault, JobId, Mark, Order, Outcome, Outlook, Request, Ticket,
-    World,
+    self, Answer, Ask, Denial, Depth, Done, Fault, JobId, Mark, Outcome, Outlook, Request, Ticket, World,
 };
 
 /// How long a whole pass may be put off while containers start.
@@ -35,31 +35,6 @@ pub(super) struct Effects {
     pub(super) asks: Vec<Ask>,
     pub(super) survey: Option<Scope>,
     pub(super) watch: Option<Vec<Address>>,
-}
-
-/// Changes of the records, and all that must wait until they are stored.
-#[derive(Default)]
-pub(super) struct Batch {
-    pub(super) changes: Vec<Change>,
-    pub(super) published: Option<Published>,
-    pub(super) orders: Vec<Arc<Order>>,
-    pub(super) answers: Vec<(Waiter, Answer)>,
-    pub(super) snapshots: Vec<(oneshot::Sender<Snapshot>, Snapshot)>,
-    pub(super) events: Vec<Event>,
-    pub(super) new_problems: Vec<Problem>,
-}
-
-pub(super) struct Waiter {
-    pub(super) reply: Reply,
-    pub(super) purpose: Purpose,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
-    Container,
-    Apply,
-    Stop,
-    Other,
 }
 
 /// What cannot be taken in until the facts are from after it.
@@ -331,25 +306,5 @@ impl Owner {
         }
         (self.published, self.outlook) = (published, outlook);
         plan
-    }
-}
-
-impl Batch {
-    pub(super) fn is_empty(&self) -> bool {
-        let Self { changes, published, orders, answers, snapshots, events, new_problems } = self;
-        published.is_none()
-            && [changes.len(), orders.len(), answers.len(), snapshots.len(), events.len(), new_problems.len()]
-                == [0; 6]
-    }
-
-    /// One commit then serves both.
-    pub(super) fn add(&mut self, later: Self) {
-        self.changes.extend(later.changes);
-        self.published = later.published.or(self.published.take());
-        self.orders.extend(later.orders);
-        self.answers.extend(later.answers);
-        self.snapshots.extend(later.snapshots);
-        self.events.extend(later.events);
-        self.new_problems.extend(later.new_problems);
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use super::owner::{Batch, Input, Purpose};
+use super::batch::{Batch, Purpose};
+use super::owner::Input;
 use crate::apply::{Files, Lanes};
 use crate::gate::Gate;
 use crate::model::{EventKind, ProblemKind};

@@ -13,7 +13,8 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::Helpers;
-use super::owner::{Batch, Input, Owner};
+use super::batch::Batch;
+use super::owner::{Input, Owner};
 use crate::apply::{self, Files, Task, Trouble};
 use crate::config::{self, Config, Source};
 use crate::gate::{Command, Gate, Published, Snapshot, view};

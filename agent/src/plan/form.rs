@@ -1,0 +1,97 @@
+//! Makes a unit of what a rule wants, once its hardware is right.
+
+use super::layout::Want;
+use super::pass::Pass;
+use crate::config::Rule;
+use crate::model::{Action, EventKind, Home, Problem, ProblemKind, UnitRecord, Wear};
+use pcie_vfio::Address;
+use pcie_vfio::Function;
+
+impl Pass<'_> {
+    pub(super) fn form_units(&mut self) {
+        let layout = self.layout.clone();
+        for (id, want) in &layout.wants {
+            if let Some(refusal) = &want.refusal {
+                self.problem(refusal.clone());
+            } else if !want.functions.iter().any(|address| layout.unit_of.contains_key(address)) {
+                self.form(*id, want);
+            }
+        }
+    }
+
+    fn form(&mut self, id: Address, want: &Want) {
+        let config = self.config.clone();
+        let (rule, functions) = (&config.rules[want.rule], self.present(want.functions.iter().copied()));
+        if functions[0].vf.is_some_and(|vf| self.resizing.contains_key(&vf.parent)) {
+            return;
+        }
+        for function in &functions {
+            if self.world.state.functions[&function.address].bound_to.is_none() {
+                self.world
+                    .state
+                    .functions
+                    .edit(function.address, |record| record.bound_to = function.driver.clone());
+            }
+        }
+        let right = if rule.home.host_driver() {
+            self.is_fit_for_host_pool(id, &functions[0], rule)
+        } else {
+            functions.iter().all(|function| function.on_vfio())
+        };
+        if !right {
+            if let Some(why) = self.quarantine(want.functions.iter().copied()) {
+                self.report_quarantine(id, &why);
+            } else if !rule.home.host_driver() {
+                self.take(id, &functions, Some(&rule.origin), String::new());
+            }
+            return;
+        }
+        if self.busy(want.functions.iter().copied()).is_some() {
+            return;
+        }
+        self.settle_moves(want.functions.iter().copied());
+        let records =
+            want.functions.iter().map(|address| self.world.state.functions[address].fingerprint.clone());
+        let (home, functions) = (rule.home.clone(), records.collect());
+        let summary = match &home {
+            Home::Pool { name, .. } => format!("offer {id} in {name}"),
+            Home::Bind { .. } => format!("keep {id} on VFIO"),
+        };
+        let unit = UnitRecord {
+            home,
+            functions,
+            offered: false,
+            inherited: true,
+            chowned: false,
+            wear: Wear::Unknown,
+            lease: None,
+        };
+        self.world.state.units.put(id, unit);
+        self.world.tell(EventKind::Done(Action::Offer), id, format!("done: {summary}"));
+        self.world.stale = true;
+    }
+
+    fn is_fit_for_host_pool(&mut self, id: Address, function: &Function, rule: &Rule) -> bool {
+        let ours = self.world.state.functions[&id].found.is_some();
+        let new = function
+            .vf
+            .and_then(|vf| self.world.state.pfs.get(&vf.parent))
+            .is_some_and(|pf| pf.autoprobe.is_some());
+        let lacking = |reason: String| {
+            let help = "load its driver and clear any override, or remove driver = \"host\"";
+            Problem::new(ProblemKind::Host, format!("cannot offer {id}"), reason, help).at(id)
+        };
+        let problem = match (&function.driver, self.host_use(function, false)) {
+            _ if ours => return false,
+            (None, _) if new => return false,
+            (None, _) => lacking("it has no host driver".into()),
+            (Some(driver), _) if driver.is_vfio() => {
+                lacking(format!("it was found on {driver}, not on its host driver"))
+            }
+            (_, Some(used)) => self.in_use(id, id, &used),
+            _ => return true,
+        };
+        self.problem(problem.of(Some(&rule.origin)));
+        false
+    }
+}
