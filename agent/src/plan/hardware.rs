@@ -84,7 +84,8 @@ impl Pass<'_> {
     }
 
     fn configured(&self, id: Address) -> Hardware {
-        self.unconfigured.get(&id).cloned().map_or(Hardware::Ready, Hardware::Broken)
+        let lacking = self.world.unconfigured.get(&id);
+        lacking.map_or(Hardware::Ready, |why| Hardware::Broken(format!("it lacks its VF settings: {why}")))
     }
 
     fn absence(&self, known: &Fingerprint) -> Option<Hardware> {

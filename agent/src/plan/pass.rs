@@ -66,8 +66,6 @@ pub(super) struct Pass<'a> {
     pub(super) expected: BTreeMap<Address, u16>,
     /// Functions that a guard keeps from being taken.
     pub(super) refused: BTreeSet<Address>,
-    /// VFs that have never had their settings, and why.
-    pub(super) unconfigured: BTreeMap<Address, String>,
     pub(super) progress: BTreeMap<(Ticket, Address), Progress>,
 }
 
@@ -91,7 +89,6 @@ impl<'a> Pass<'a> {
             resizing: BTreeMap::new(),
             expected: BTreeMap::new(),
             refused: BTreeSet::new(),
-            unconfigured: BTreeMap::new(),
             progress: BTreeMap::new(),
         };
         pass.report_locks();

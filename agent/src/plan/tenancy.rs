@@ -11,11 +11,7 @@ use crate::model::{Action, Chore, Stage, Tenant, UnitRecord, Wear, list};
 impl Pass<'_> {
     pub(super) fn tend_lease_if_ready(&mut self, id: Address) {
         let Some(unit) = self.world.state.units.get(&id).cloned() else { return };
-        // Only a whole pass knows whether a VF still lacks its settings.
-        let unconfigured = unit.functions[0]
-            .vf
-            .is_some_and(|vf| self.world.failures.contains_key(&(vf.parent, Action::ConfigureVfs)));
-        if matches!(self.hardware(id, &unit), Found::Is(Hardware::Ready)) && !unconfigured {
+        if matches!(self.hardware(id, &unit), Found::Is(Hardware::Ready)) {
             self.tend_lease(id, &Hardware::Ready);
         }
     }

@@ -45,7 +45,6 @@ impl Pass<'_> {
 
     fn configure_vfs_of(&mut self, pf: Address, rule: &SriovRule) {
         let facts = self.facts.clone();
-        let failure = self.failure(pf, Action::ConfigureVfs);
         let mut vfs = Vec::new();
         for (index, address) in (0..).zip(facts.functions[&pf].pf.iter().flat_map(|pf| &pf.vfs)) {
             let (Some(function), Some(record)) =
@@ -67,9 +66,6 @@ impl Pass<'_> {
                 continue;
             }
             let held = self.keeps_its_settings(function, new);
-            if let Some(failure) = failure.as_ref().filter(|_| new && held.is_none()) {
-                self.unconfigured.insert(*address, format!("it lacks its VF settings: {}", failure.reason));
-            }
             match held {
                 Some(holder) if !new || self.world.vfs_checked.contains(address) => {
                     if changed {

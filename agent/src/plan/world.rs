@@ -45,6 +45,8 @@ pub(crate) struct World {
     pub(super) errors: BTreeMap<Address, (u64, Option<Moment>)>,
     /// VFs in use whose settings have been read and found to differ.
     pub(super) vfs_checked: BTreeSet<Address>,
+    /// VFs whose settings the driver has refused, and why. One on the wrong VLAN is not offered.
+    pub(super) unconfigured: BTreeMap<Address, String>,
 }
 
 /// The shim or the DRA driver, while it is connected.
@@ -185,6 +187,7 @@ impl World {
             disturbed: BTreeMap::new(),
             errors: BTreeMap::new(),
             vfs_checked: BTreeSet::new(),
+            unconfigured: BTreeMap::new(),
         }
     }
 

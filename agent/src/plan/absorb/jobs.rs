@@ -6,7 +6,9 @@ use pcie_vfio::Address;
 
 use crate::model::{Action, Chore, Configured, EventKind, Found, Stage, Wear};
 use crate::plan::world::Failure;
-use crate::plan::{Answer, Denial, Done, Fault, JobId, Order, Outcome, Ticket, VfResult, Work, World};
+use crate::plan::{
+    Answer, Denial, Done, Fault, JobId, Order, Outcome, Ticket, VfChange, VfResult, Work, World,
+};
 
 /// Each try at a take or a resize unbinds something, so they are not repeated for ever.
 const DISRUPTIVE_TRIES: u32 = 3;
@@ -106,23 +108,9 @@ impl World {
                 return;
             }
             (Work::ConfigureVfs { vfs, .. }, Done::Vfs(results)) => {
-                let mut failed = None;
-                for (vf, result) in vfs.iter().zip(results) {
-                    let (address, incarnation) = (vf.function.address, vf.function.incarnation);
-                    changed |= result == VfResult::Written;
-                    match result {
-                        VfResult::Failed(why) => failed = failed.or(Some(why)),
-                        VfResult::Left => drop(self.vfs_checked.insert(address)),
-                        VfResult::Right | VfResult::Written => self.state.functions.edit(address, |record| {
-                            record.configured = Some(Configured {
-                                boot: boot.clone(),
-                                incarnation,
-                                settings: vf.settings,
-                                stale: false,
-                            });
-                        }),
-                    }
-                }
+                changed = results.contains(&VfResult::Written);
+                let failed =
+                    vfs.iter().zip(results).filter_map(|(vf, result)| self.finish_vf(vf, result)).min();
                 if let Some(why) = failed {
                     return self.fail(order, false, id, why);
                 }
@@ -144,6 +132,31 @@ impl World {
         if changed {
             self.tell(EventKind::Done(order.step.action), id, format!("done: {}", order.step.summary));
         }
+    }
+
+    /// Returns why it has failed, if it has.
+    fn finish_vf(&mut self, vf: &VfChange, result: VfResult) -> Option<String> {
+        let (address, incarnation) = (vf.function.address, vf.function.incarnation);
+        match result {
+            VfResult::Failed(why) => {
+                self.unconfigured.insert(address, why.clone());
+                return Some(why);
+            }
+            VfResult::Left => {
+                self.vfs_checked.insert(address);
+            }
+            VfResult::Right | VfResult::Written => {
+                let configured = Configured {
+                    boot: self.facts.boot.clone(),
+                    incarnation,
+                    settings: vf.settings,
+                    stale: false,
+                };
+                self.state.functions.edit(address, |record| record.configured = Some(configured));
+                self.unconfigured.remove(&address);
+            }
+        }
+        None
     }
 
     fn finish_chore(&mut self, id: Address, chore: Chore) {

@@ -46,6 +46,7 @@ impl World {
             self.state.node.config_from_boot = false;
             self.failures.clear();
             self.vfs_checked.clear();
+            self.unconfigured.clear();
             (self.config, self.stale) = (Arc::new(config), true);
             let message = "a new config is in force".into();
             self.events.push(Event { time: self.wall, kind: EventKind::Config, address: None, message });
@@ -90,6 +91,7 @@ impl World {
             if old.is_none_or(|old| old.incarnation != function.incarnation) {
                 self.failures.retain(|(at, _), _| at != address);
                 self.vfs_checked.remove(address);
+                self.unconfigured.remove(address);
             }
             let now = self.now;
             if let Some(live) = self.layout.unit_of.get(address).and_then(|id| self.units.get_mut(id)) {

@@ -216,3 +216,6 @@ pub(super) fn opened_by(presence: &Presence, tenant: &Tenant) -> bool {
         |process: &crate::model::Process| process.pod.as_ref().is_some_and(|pod| tenant.has_pod(pod));
     !presence.processes.is_empty() && presence.processes.iter().all(theirs)
 }
+
+#[cfg(test)]
+mod tests;
