@@ -100,6 +100,7 @@ impl<'a> Pass<'a> {
             if self.world.now < lock.deadline {
                 let summary = format!("let an earlier agent's worker {}", lock.what);
                 self.plan.outlook.steps.push(step(Action::Take, *address, summary));
+                self.wake_at(lock.deadline);
                 continue;
             }
             let vfs = self.facts.functions.get(address).and_then(|function| function.pf.as_ref());
