@@ -151,6 +151,10 @@ impl Store {
         (self.rows, self.sequence) = (found.rows, found.sequence);
         // The first commit makes the database, so that it has what follows from any damage.
         self.due = Some(Instant::now() + DISK_RETRY);
+        // Records that are only in /run go to the disk now, or `status` says that they cannot.
+        if trust == Trust::Whole && self.paths.fallback.exists() {
+            self.write_copy();
+        }
         Ok((found.state, trust))
     }
 }
