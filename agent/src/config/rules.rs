@@ -24,7 +24,10 @@ const MAX_HOOK_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 pub(super) fn parse(source: &Source, config: &mut Config) -> Result<(), Error> {
     let file = File { path: source.path.as_path().into(), text: source.text.trim_start_matches('\u{feff}') };
     let document = DeTable::parse(file.text).map_err(|error| {
-        let help = "mend the TOML there; addresses, IDs and classes go in straight double quotes";
+        let help = match file.text.contains('\u{a0}') {
+            true => "mend the TOML there; the file has no-break spaces, which TOML does not take for spaces",
+            false => "mend the TOML there; addresses, IDs and classes go in straight double quotes",
+        };
         file.error(&error.span().unwrap_or_default(), error.message().trim().replace('\n', "; "), help)
     })?;
     let top = Table::new(&file, "", 0..0, document.get_ref(), &["pool", "bind", "sriov", "metrics"])?;

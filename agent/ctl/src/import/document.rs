@@ -7,16 +7,33 @@ use crate::error::{Error, Result};
 
 /// The file's objects, with lists opened.
 pub(super) fn parse(text: &str) -> Result<Vec<Value>> {
-    let documents = if text.trim_start().starts_with(['{', '[']) {
-        let documents =
-            serde_json::Deserializer::from_str(text).into_iter().collect::<serde_json::Result<_>>();
-        documents.map_err(|error| Error::usage(format!("not valid JSON: {error}")))?
-    } else {
-        yaml::parse(text)?
-    };
+    let documents = if text.trim_start().starts_with(['{', '[']) { json(text) } else { yaml::parse(text) };
+    let documents = documents.map_err(|error| match pasting_slip(text) {
+        Some(slip) if error.help.is_none() => error.help(slip),
+        _ => error,
+    })?;
     let mut objects = Vec::new();
     documents.into_iter().for_each(|document| open(document, &mut objects));
     Ok(objects)
+}
+
+fn json(text: &str) -> Result<Vec<Value>> {
+    let documents = serde_json::Deserializer::from_str(text).into_iter().collect::<serde_json::Result<_>>();
+    documents.map_err(|error| Error::usage(format!("not valid JSON: {error}")))
+}
+
+/// What copying from a web page leaves behind, and a parser's error does not name.
+fn pasting_slip(text: &str) -> Option<String> {
+    text.lines().zip(1..).find_map(|(line, number)| {
+        let mend = match line.trim_start() {
+            line if line.starts_with("```") => "remove the Markdown fence",
+            line if line.starts_with("//") => "remove the comment",
+            _ if line.contains('\u{a0}') => "replace the no-break space with a plain one",
+            _ if line.contains(['“', '”']) => "replace the curly quotes with straight ones",
+            _ => return None,
+        };
+        Some(format!("{mend} in line {number}"))
+    })
 }
 
 fn open(document: Value, objects: &mut Vec<Value>) {
