@@ -6,7 +6,7 @@ spec:
   containers:
     - name: main
       image: busybox:1.37
-      command: [sh, -c, 'echo "$PCIDEVICE_EXAMPLE_COM_VF"; ls /dev/vfio; exec sleep 3600']
+      command: [sh, -c, 'echo "$PCIDEVICE_EXAMPLE_COM_VF"; ls /dev/vfio; trap exit TERM; sleep 3600 & wait']
       resources:
         limits:
           example.com/vf: 1

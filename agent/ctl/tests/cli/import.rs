@@ -119,7 +119,11 @@ fn what_is_ambiguous_reversed_or_out_of_range_is_named() {
             "pciHostDevices: [{pciVendorSelector: 10de, resourceName: a.io/b}]".to_owned(),
             "VENDOR:DEVICE",
         ),
-        ("kubevirt", "a: 1\nkind:\u{a0}KubeVirt\nb: 2\n".to_owned(), "no-break space with a plain one in line 2"),
+        (
+            "kubevirt",
+            "a: 1\nkind:\u{a0}KubeVirt\nb: 2\n".to_owned(),
+            "no-break space with a plain one in line 2",
+        ),
         ("kubevirt", bomb, "repeats far more"),
         ("driverctl", "0000:3b:00.0 vfio-pci [*]".to_owned(), "list-devices"),
     ];

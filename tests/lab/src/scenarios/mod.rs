@@ -14,6 +14,7 @@ mod guards;
 mod handover;
 mod health;
 mod holders;
+mod manual;
 mod migration;
 mod package;
 mod passthrough;
@@ -74,6 +75,7 @@ pub(crate) fn all() -> Vec<Scenario> {
         consumers::qemu_takes_its_device_from_the_variable,
         consumers::a_pod_that_is_not_root_gets_units_of_two_pools,
         consumers::a_host_driver_vf_stays_listed_while_its_netdev_is_in_a_pod,
+        manual::the_readme_leads_to_a_running_pod,
         migration::a_pod_of_the_old_plugin_keeps_its_vf_through_a_migration,
         package::the_group_may_only_read_and_others_cannot_connect,
         package::the_units_are_sandboxed,
