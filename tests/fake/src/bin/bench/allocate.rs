@@ -103,11 +103,11 @@ fn during_resize(rig: &Rig<'_>) -> Result<Samples> {
 /// The file that the store writes next is a FIFO with no reader, so a commit never ends.
 fn during_disk_write(rig: &Rig<'_>) -> Result<Samples> {
     std::thread::sleep(Duration::from_secs(1));
-    nix::unistd::mkfifo(&rig.state.join("state.json.new"), Mode::S_IRWXU)?;
+    nix::unistd::mkfifo(&rig.state.join("state.new"), Mode::S_IRWXU)?;
     let mut cordon = Process::spawn(&mut rig.agentctl(&["cordon", &rig.kubelet.healthy(POOL)[0]]))?;
     std::thread::sleep(Duration::from_millis(200));
     let samples = Samples(allocate(rig, POOL, 0, CALLS)?);
-    let fifo_is_there = rig.state.join("state.json.new").exists();
+    let fifo_is_there = rig.state.join("state.new").exists();
     ensure!(fifo_is_there && cordon.0.try_wait()?.is_none(), "the commit did not hang");
     Ok(samples)
 }

@@ -1,0 +1,20 @@
+//! The real agent, shim and agentctl on the fake kernel. `PCIE_SOAK=1` makes the long runs longer.
+#![cfg(test)]
+
+mod binding;
+mod changes;
+mod commands;
+mod config;
+mod grants;
+mod guards;
+mod health;
+mod hooks;
+mod leases;
+mod limits;
+mod registration;
+mod selectors;
+mod sriov;
+mod store;
+mod stuck;
+mod support;
+mod sweep;

@@ -1,0 +1,6 @@
+//! P5: a crash or an error at every step of every kind of change.
+
+mod changes;
+mod crashes;
+mod errors;
+mod release;
