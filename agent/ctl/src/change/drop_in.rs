@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{Flock, FlockArg};
@@ -16,16 +16,14 @@ pub(super) struct DropIn {
     dir: PathBuf,
     /// `None` if there was no file.
     pub(super) text: Option<String>,
-    /// On the config's folder, which outlives the file's replacement and exists before conf.d does.
     _lock: Option<Flock<File>>,
 }
 
 impl DropIn {
-    /// With `lock`, a second agentctl waits here until this one is dropped.
-    pub(super) fn open(config: &Path, lock: bool) -> Result<Self> {
-        let base = config.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let lock = lock.then(|| exclusive(base).map_err(|error| Error::file("lock", base, &error)));
-        let mut drop_in = Self { _lock: lock.transpose()?, dir: base.join("conf.d"), text: None };
+    /// With a `lock` file, a second agentctl waits here until this one is dropped.
+    pub(super) fn open(config: &Path, lock: Option<&Path>) -> Result<Self> {
+        let lock = lock.map(|path| exclusive(path).map_err(|error| Error::file("lock", path, &error)));
+        let mut drop_in = Self { _lock: lock.transpose()?, dir: config.with_file_name("conf.d"), text: None };
         let path = drop_in.path();
         if path.try_exists().map_err(|error| Error::file("read", &path, &error))? {
             drop_in.text = Some(input::read(&path)?);
@@ -61,6 +59,8 @@ impl DropIn {
     }
 }
 
-fn exclusive(dir: &Path) -> io::Result<Flock<File>> {
-    Flock::lock(File::open(dir)?, FlockArg::LockExclusive).map_err(|(_, errno)| errno.into())
+/// Whoever can open the file can hold the lock, so only its owner may.
+fn exclusive(path: &Path) -> io::Result<Flock<File>> {
+    let file = File::options().append(true).create(true).mode(0o600).open(path)?;
+    Flock::lock(file, FlockArg::LockExclusive).map_err(|(_, errno)| errno.into())
 }

@@ -26,7 +26,14 @@ pub(crate) fn bind(global: &Global, term: &mut Terminal<'_>, bind: &Bind) -> Res
         bind.owner.as_ref().map(|owner| ("owner", owner.into())),
     ];
     edit.rules.set("bind", &device, keys.into_iter().flatten().collect())?;
-    Ok(edit.commit(term, Intent::Add)?.print(term))
+    let report = edit.commit(term, Intent::Add)?;
+    let exit = report.print(term);
+    for (key, option) in [("force", "--force"), ("whole_group", "--whole-group")] {
+        if !term.is_json() && report.problems.iter().any(|problem| problem.help.contains(key)) {
+            term.note(&format!("with `bind`, {option} sets `{key}`"));
+        }
+    }
+    Ok(exit)
 }
 
 pub(crate) fn unbind(global: &Global, term: &mut Terminal<'_>, subject: &str, wait: &Wait) -> Result<Exit> {
@@ -47,6 +54,11 @@ pub(crate) fn unbind(global: &Global, term: &mut Terminal<'_>, subject: &str, wa
 pub(crate) fn vfs(global: &Global, term: &mut Terminal<'_>, vfs: &Vfs) -> Result<Exit> {
     let mut edit = Edit::open(global, &vfs.device, &vfs.wait)?;
     let pf = edit.device.clone();
+    if let Some(parent) = &pf.parent {
+        return Err(
+            Error::refused(format!("{} is itself a VF", pf.address)).help(format!("name its PF, {parent}"))
+        );
+    }
     edit.require_ours("sriov", &pf, pf.sriov_rule.as_ref())?;
     let count = match vfs.count {
         Count::Exactly(count) => require_room(&pf, count).map(|()| Value::from(i64::from(count)))?,
@@ -70,14 +82,11 @@ pub(crate) fn vfs(global: &Global, term: &mut Terminal<'_>, vfs: &Vfs) -> Result
 
 fn require_room(pf: &Device, count: u16) -> Result<()> {
     let address = &pf.address;
-    match (pf.max_vfs, &pf.parent) {
-        (Some(max), _) if u32::from(count) <= max => Ok(()),
-        (Some(max), _) => Err(Error::refused(format!("{address} can have {max} VFs, not {count}"))
+    match pf.max_vfs {
+        Some(max) if u32::from(count) <= max => Ok(()),
+        Some(max) => Err(Error::refused(format!("{address} can have {max} VFs, not {count}"))
             .help("ask for `max`, or raise the limit in the card's firmware settings")),
-        (None, Some(parent)) => {
-            Err(Error::refused(format!("{address} is itself a VF")).help(format!("name its PF, {parent}")))
-        }
-        (None, None) => Err(Error::refused(format!("{address} has no SR-IOV"))
+        None => Err(Error::refused(format!("{address} has no SR-IOV"))
             .help("`agentctl doctor` lists the devices that have; some need it switched on in firmware")),
     }
 }
@@ -106,7 +115,8 @@ impl<'a> Edit<'a> {
             Some(config) => config.clone(),
             None => source.status()?.config.into(),
         };
-        let file = DropIn::open(&config, !wait.dry_run)?;
+        let lock = (!wait.dry_run).then(|| global.socket().with_file_name("agentctl.lock"));
+        let file = DropIn::open(&config, lock.as_deref())?;
         let rules = Rules::parse(file.text.as_deref().unwrap_or_default())
             .map_err(|error| error.within(&file.path().display().to_string()))?;
         Ok(Self { device: source.device(subject)?, before: rules.text(), source, file, rules, wait })
@@ -145,6 +155,8 @@ impl<'a> Edit<'a> {
             |problem: &Problem| problem.kind == "config" || (intent == Intent::Add && is_refusal(problem));
         if plan.problems.iter().any(refused) {
             plan.problems.retain(refused);
+            // That rule is never written, so its line would lead nowhere.
+            plan.problems.iter_mut().for_each(|problem| drop(problem.rule.take_if(|rule| is_ours(rule))));
             return Ok(Report { dry_run: self.wait.dry_run, problems: plan.problems, ..Report::default() });
         }
         let agent = match &self.source {

@@ -79,7 +79,8 @@ fn a_captured_tree_is_never_changed() {
     let host = Host::typical();
     host.run(&["bind", "20:00.0"]).exits(2).says("--root only reads");
     host.run(&["bind", "20:00.0", "--dry-run"]).exits(0).says("take");
-    host.run(&["bind", "30:00.0", "--dry-run"]).exits(3).says("mounted");
+    host.run(&["bind", "30:00.0", "--dry-run"]).exits(3).says("mounted").says("--force");
+    host.run(&["vfs", "ens1f0v0", "1", "--dry-run"]).exits(3).says("name its PF, 0000:10:00.0");
     assert!(!host.0.path("etc/pcie-agent").exists());
 }
 
