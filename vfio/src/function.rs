@@ -178,6 +178,12 @@ impl Root {
             (function.root_bus, function.bridges) = (parent.root_bus.clone(), parent.bridges.clone());
             return function;
         }
+        // The kernel offers a bus reset to whatever was alone on its bus when it was found, as the first
+        // function of every card is, and then refuses it for as long as there is another.
+        if folder.read("reset_method", |methods| Some(methods == "bus")) == Some(true) {
+            let on_bus = names(&path.join("..")).into_iter().filter_map(|name| name.parse::<Address>().ok());
+            function.can_reset = on_bus.count() == 1;
+        }
         let target = link(&path).unwrap_or_default();
         if let Some(bus) = target.split('/').find(|part| part.starts_with("pci") && part.contains(':')) {
             function.root_bus = bus.into();
