@@ -47,8 +47,11 @@ fn evidence(lab: &Lab, since: &str) -> String {
     [
         ("status", lab.sh("timeout 20 agentctl status 2>&1 || true")),
         ("journal", lab.sh(&format!("{journal} --lines=120 --unit='pcie-*'"))),
-        ("kernel", lab.sh(&format!("{journal} --lines=15 --dmesg"))),
-        ("kubelet", lab.sh(&format!("{journal} --unit=kubelet | grep ': E' | tail -n 10"))),
+        ("kernel", lab.sh(&format!("{journal} --lines=8 --dmesg"))),
+        (
+            "kubelet",
+            lab.sh(&format!("{journal} --unit=kubelet | grep ': E' | grep -v 'filesystem' | tail -n 5")),
+        ),
         ("pods", lab.kubectl(&["get", "pods"])),
     ]
     .map(|(title, text)| format!("--- {title}\n{}\n", text.unwrap_or_else(|error| format!("{error:#}"))))

@@ -1,5 +1,6 @@
 //! Waiting on a condition.
 
+use std::env;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,9 @@ const PATIENCE: Duration = Duration::from_secs(150);
 
 /// Tries until `attempt` succeeds. Its last error says what never came true.
 pub(crate) fn until<T>(attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    patiently(PATIENCE, attempt)
+    let seconds = env::var("PCIE_LAB_PATIENCE").ok().map(|text| text.parse()).transpose();
+    let seconds = seconds.context("PCIE_LAB_PATIENCE is not a number of seconds")?;
+    patiently(seconds.map_or(PATIENCE, Duration::from_secs), attempt)
 }
 
 pub(crate) fn patiently<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {

@@ -81,8 +81,8 @@ impl Lab {
 
     /// Forgets the steps so far, and traces each write to a `reset` file from now on.
     pub(crate) fn record_steps(&self) -> Result<()> {
-        // The first argument is the device, and the first field of a device is its name.
-        self.set_probes("p:lab/reset reset_store device=+0(+0($arg1)):string")?;
+        // VFIO's own resets, at the first open and the last close, take another path.
+        self.set_probes("p:lab/reset pci_reset_function device=dev->dev.kobj.name:string")?;
         self.sh(&format!("rm -f {HOOK_LOG}")).map(drop)
     }
 

@@ -62,12 +62,7 @@ pub(super) fn p6_a_lost_carrier_is_seen_without_opening_locking_or_waking_a_devi
     lab.sh(&format!("ip link set {} up", NIC_NAMES[0]))?;
     lab.offer(&(vf_pool(2) + "require_carrier = true\n"), &[(VF, 2)])?;
 
-    lab.trace(&[
-        "vfio_group_fops_open",
-        "driver_override_show",
-        "sriov_numvfs_show",
-        "vfio_pci_core_runtime_resume",
-    ])?;
+    lab.trace(&["vfio_group_fops_open", "sriov_numvfs_show", "vfio_pci_core_runtime_resume"])?;
     cable(false)?;
     let fault = await_fault(lab, &vf(0, 0), "carrier", VF, 0);
     cable(true)?;

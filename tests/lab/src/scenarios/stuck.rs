@@ -13,6 +13,8 @@ use crate::witness::sysfs;
 /// The agent unbinds no open device, so the unbind comes from outside. A reset queued behind it holds the
 /// bridge's lock, and that blocks the agent's own reset of the neighbour beyond the reach of any signal.
 pub(super) fn p8_an_unbind_blocked_in_the_kernel_stops_nothing_else(lab: &Lab) -> Result<()> {
+    lab.defer("systemctl unset-environment PCIE_OP_TIMEOUT; systemctl restart pcie-agent")?;
+    lab.sh("systemctl set-environment PCIE_OP_TIMEOUT=10s; systemctl restart pcie-agent")?;
     lab.offer(&(vf_pool(2) + &pool(GPU, &CARDS[..1])), &[(VF, 2), (GPU, 1)])?;
     let (held, neighbour) = (vf(0, 0), vf(0, 1));
     let holder = lab.background("vm", &format!("{TOOL} hold {held}"))?;
