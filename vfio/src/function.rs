@@ -126,7 +126,8 @@ impl Root {
         let mut vfs = BTreeMap::new();
         for (address, incarnation) in listed {
             let before = known.get(&address).filter(|before| before.incarnation == incarnation);
-            let vf = vfs.get(&address).copied();
+            // While VFs are being removed, the PF's list ends at the first that has gone.
+            let vf = vfs.get(&address).copied().or(before.and_then(|before| before.vf));
             let current = |before: &&Arc<Function>| {
                 !stale(before) && before.vf == vf && (same_set || before.pf.is_none())
             };

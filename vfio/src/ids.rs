@@ -139,6 +139,10 @@ impl Class {
         self.0 >> 16 == 0x02
     }
 
+    pub fn is_nvme(self) -> bool {
+        self.0 >> 8 == 0x0108
+    }
+
     /// Host, ISA, PCI and CardBus bridges. Other devices of the bridge class, such as NVSwitch and
     /// non-transparent bridges, are endpoints.
     pub fn is_bridge(self) -> bool {

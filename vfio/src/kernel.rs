@@ -17,6 +17,12 @@ pub trait Kernel: Send + Sync + 'static {
     /// The interfaces of this network namespace.
     fn network(&self) -> io::Result<Network>;
 
+    /// For each interface that carries a macvlan, ipvlan or VLAN in another network namespace, the
+    /// name of one. sysfs shows no upper device across namespaces.
+    fn foreign_uppers(&self) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
+
     /// Every device node that a process has open. An error means unknown, not none.
     fn handles(&self) -> io::Result<Vec<Handle>>;
 

@@ -4,7 +4,7 @@ use pcie_vfio::{Address, Kernel};
 
 use super::presence::{Searches, counts_open};
 use super::uses::HostView;
-use crate::model::{HostUse, list};
+use crate::model::{HostUse, list, printable};
 use crate::plan::{Fault, Order, Work};
 
 /// Whether the order's functions are still as the plan saw them, and unused. Returns their disks,
@@ -12,6 +12,7 @@ use crate::plan::{Fault, Order, Work};
 pub(crate) fn recheck(kernel: &dyn Kernel, order: &Order) -> Result<Vec<(Address, String)>, Fault> {
     let (root, searches) = (kernel.root(), Searches::new(kernel));
     let view = std::cell::LazyCell::new(|| HostView::read(kernel, true));
+    let foreign = std::cell::LazyCell::new(|| kernel.foreign_uppers());
     let mut disks = Vec::new();
     for idle in &order.idle {
         let (function, address) = (&idle.function, idle.function.address);
@@ -27,6 +28,16 @@ pub(crate) fn recheck(kernel: &dyn Kernel, order: &Order) -> Result<Vec<(Address
         if function.driver.is_some() && !function.on_vfio() {
             if let Some(used) = view.uses_of(function).first() {
                 return in_use(used.to_string(), matches!(used, HostUse::Lasting(_)));
+            }
+            let mut netdevs = view.netdevs.get(&address).into_iter().flatten();
+            if let Some((netdev, upper)) =
+                netdevs.find_map(|netdev| Some((netdev, foreign.get(&netdev.name)?)))
+            {
+                let (name, upper) = (printable(&netdev.name), printable(upper));
+                return in_use(
+                    format!("{name} carries {upper}, which is in another network namespace"),
+                    true,
+                );
             }
             let own = view.disks.iter().flatten().filter(|disk| disk.functions.contains(&address));
             disks.extend(own.map(|disk| (address, disk.name.clone())));

@@ -185,7 +185,7 @@ impl World {
             members.iter().map(|at| self.state.functions.get(at).cloned()).collect::<Vec<_>>(),
         );
         if let Some(id) = id {
-            self.end_lease(id, Wear::Unknown);
+            self.end_lease(id, Wear::Used(self.facts.boot.clone()));
             self.remove_unit(id);
         }
         for member in &members {
@@ -261,7 +261,14 @@ impl Pass<'_> {
             let Some(presence) = self.presence(id, &unit, errand.at, Depth::Thorough) else {
                 return Ok(false);
             };
-            if presence.open {
+            let only_counted = presence.open && presence.processes.is_empty() && presence.unknown.is_none();
+            if only_counted && errand.deed == Deed::Forget {
+                // The operator vouches that this is a count that a host driver left, and no mapping.
+                for function in self.present(unit.addresses()) {
+                    let leaked = Some((self.facts.boot.clone(), function.enabled));
+                    self.world.state.functions.edit(function.address, |record| record.leaked = leaked);
+                }
+            } else if presence.open {
                 return Err(Err(held(id, &format!("{} has it open", openers(&presence)))));
             }
             if presence.netdev != NetdevPlace::Host {

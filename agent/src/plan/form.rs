@@ -1,9 +1,11 @@
 //! Makes a unit of what a rule wants, once its hardware is right.
 
 use super::layout::Want;
-use super::pass::Pass;
-use crate::config::Rule;
+use super::pass::{Pass, step};
+use crate::config::{Rule, Test};
 use crate::model::{Action, EventKind, Home, Problem, ProblemKind, UnitRecord, Wear};
+use std::sync::Arc;
+
 use pcie_vfio::Address;
 use pcie_vfio::Function;
 
@@ -23,6 +25,9 @@ impl Pass<'_> {
         let config = self.config.clone();
         let (rule, functions) = (&config.rules[want.rule], self.present(want.functions.iter().copied()));
         if functions[0].vf.is_some_and(|vf| self.resizing.contains_key(&vf.parent)) {
+            return;
+        }
+        if self.is_withheld(id, &functions, rule) {
             return;
         }
         for function in &functions {
@@ -57,18 +62,52 @@ impl Pass<'_> {
             Home::Pool { name, .. } => format!("offer {id} in {name}"),
             Home::Bind { .. } => format!("keep {id} on VFIO"),
         };
+        let used = self.world.worn.remove(&id) || self.world.state.node.memory_lost;
         let unit = UnitRecord {
             home,
             functions,
             offered: false,
             inherited: true,
             chowned: false,
-            wear: Wear::Unknown,
+            wear: if used { Wear::Used(self.facts.boot.clone()) } else { Wear::Unknown },
             lease: None,
         };
         self.world.state.units.put(id, unit);
         self.world.tell(EventKind::Done(Action::Offer), id, format!("done: {summary}"));
         self.world.stale = true;
+    }
+
+    /// What holds even for hardware that is on the right driver already.
+    fn is_withheld(&mut self, id: Address, functions: &[Arc<Function>], rule: &Rule) -> bool {
+        for function in functions {
+            let (address, record) = (function.address, &self.world.state.functions[&function.address]);
+            // An `early` rule has put it on VFIO in the belief that it was its twin.
+            let mistaken = function.on_vfio() && record.found.is_some();
+            if let Some(used) = mistaken.then(|| self.host_use(function, true)).flatten() {
+                self.refused.extend(functions.iter().map(|function| function.address));
+                self.problem(self.in_use(id, address, &used).of(Some(&rule.origin)));
+                return true;
+            }
+            // A driver shows these some time after it has bound, and on VFIO never.
+            let unknown = |test: &Test| match test {
+                Test::Serial(_) => function.class.is_nvme() && record.fingerprint.nvme_serial.is_none(),
+                Test::Interface(_) => function.class.is_network() && record.interfaces.is_empty(),
+                _ => false,
+            };
+            let mut tests =
+                rule.scope.exclude.iter().flat_map(|selector| &selector.0).flat_map(|criterion| &criterion.0);
+            if let Some(test) =
+                tests.find(|test| function.vf.is_none() && !function.on_vfio() && unknown(test))
+            {
+                let step = step(Action::Take, id, format!("take {id} for {}", rule.home));
+                self.wait(
+                    step,
+                    format!("the host driver of {address} to show whether it is the excluded {test}"),
+                );
+                return true;
+            }
+        }
+        false
     }
 
     fn is_fit_for_host_pool(&mut self, id: Address, function: &Function, rule: &Rule) -> bool {

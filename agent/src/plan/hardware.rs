@@ -44,6 +44,9 @@ impl Pass<'_> {
                 (Some(driver), _) if driver.is_vfio() => {
                     broken(format!("it is on {driver}, not on its host driver"))
                 }
+                _ if primary.pf.as_ref().is_some_and(|pf| !pf.vfs.is_empty()) => {
+                    broken("it has been given VFs, which a reset of it would break".into())
+                }
                 (_, Some(used)) => broken(format!("the host uses it: its {used}")),
                 _ => Found::Is(self.configured(id)),
             };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pcie_vfio::{Address, Class, DeviceId, Vf};
+use pcie_vfio::{Address, Class, DeviceId, Driver, Vf};
 
 use super::{Grant, Standing, World};
 use crate::model::{Fingerprint, PoolName, Serve, Terms, UnitRecord, digest};
@@ -12,8 +12,8 @@ use crate::model::{Fingerprint, PoolName, Serve, Terms, UnitRecord, digest};
 pub(crate) struct Offer {
     /// Every configured pool, even an empty one, and every pool that still has a unit.
     pub(crate) pools: Vec<PoolOffer>,
-    /// The functions that udev keeps from their host drivers at boot.
-    pub(crate) early: Vec<Fingerprint>,
+    /// The functions that udev keeps from their host drivers at boot, each with its VFIO driver.
+    pub(crate) early: Vec<(Fingerprint, Driver)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -79,10 +79,21 @@ pub(super) fn offer(world: &World, standings: &[Standing]) -> Offer {
             && !standing.lost
             && !unit.functions.iter().any(Fingerprint::needs_host_driver)
         {
-            early.extend(unit.functions.iter().filter(|function| function.vf.is_none()).cloned());
+            let own = unit.functions.iter().filter(|function| function.vf.is_none());
+            early.extend(own.map(|function| (function.clone(), vfio_driver(world, function.address))));
         }
     }
     Offer { pools: pools.into_values().collect(), early }
+}
+
+fn vfio_driver(world: &World, address: Address) -> Driver {
+    let facts = &world.facts;
+    let bound =
+        facts.functions.get(&address).and_then(|function| function.driver.clone()).filter(Driver::is_vfio);
+    let variant = || {
+        facts.variants.get(&address).map(|module| facts.vfio_drivers.get(module).unwrap_or(module).clone())
+    };
+    bound.or_else(variant).unwrap_or_else(Driver::vfio_pci)
 }
 
 fn unit_offer(world: &World, pool: &PoolOffer, standing: &Standing, unit: &UnitRecord) -> UnitOffer {

@@ -297,6 +297,8 @@ pub(super) fn openers(presence: &Presence) -> String {
     match &presence.unknown {
         _ if !presence.processes.is_empty() => list(&presence.processes),
         Some(why) => format!("a process that cannot be found ({why})"),
-        None => "a process that has only a mapping or a device descriptor left".into(),
+        None => {
+            "a process with only a mapping left (if there is none, `agentctl forget` clears the count)".into()
+        }
     }
 }

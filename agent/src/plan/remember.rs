@@ -53,7 +53,8 @@ fn replace(
     if let Some(old) = old {
         displace(old, state);
         // An `early` rule goes by address and IDs, so it may be keeping this twin from its driver.
-        if old.found.is_some() && old.fingerprint.id == seen.id && function.driver.is_none() {
+        let early = old.found.is_some() && state.terms.values().any(|terms| terms.early);
+        if early && old.fingerprint.id == seen.id && (function.driver.is_none() || function.on_vfio()) {
             record.found = Some(Found { reprobe: true, ..Found::default() });
         }
     }

@@ -20,7 +20,9 @@ impl Pass<'_> {
             let function = facts.functions.get(&address);
             let seen = self.world.state.functions.get(&address).map(|record| record.fingerprint.clone());
             let pfs = &mut self.world.state.pfs;
-            let ruled = |record: &PfRecord| self.config.sriov.iter().any(|rule| rule.place == record.place);
+            let ruled = |record: &PfRecord| {
+                self.world.config_unknown || self.config.sriov.iter().any(|rule| rule.place == record.place)
+            };
             match (function.and_then(|function| Some((function, function.pf.as_ref()?))), seen) {
                 (Some((function, pf)), Some(seen)) => {
                     pfs.retain(|at, record| *at != address || record.fingerprint.matches(&seen));
@@ -132,6 +134,10 @@ impl Pass<'_> {
             return self.wait(step, "the next boot");
         }
         if self.rests_after_failure(&step) {
+            // While it only waits for a VF to be let go of, the others stay withdrawn.
+            if self.world.failures[&(address, Action::SetVfs)].refused {
+                self.resizing.insert(address, wanted);
+            }
             return;
         }
         self.expected.insert(address, wanted);
@@ -168,9 +174,7 @@ impl Pass<'_> {
             );
         }
         let vfs = self.present(pf.vfs.iter().copied());
-        if let Some((vf, used)) =
-            vfs.iter().find_map(|vf| Some((vf.address, self.facts.uses_of(vf.address).first()?)))
-        {
+        if let Some((vf, used)) = vfs.iter().find_map(|vf| Some((vf.address, self.host_use(vf, true)?))) {
             let waiting = format!("the VF {vf}, whose {used}");
             return self.wait(step, waiting);
         }

@@ -152,7 +152,9 @@ impl Pass<'_> {
 
 impl super::World {
     pub(super) fn remove_unit(&mut self, id: Address) {
-        self.state.units.remove(&id);
+        if self.state.units.remove(&id).is_some_and(|unit| unit.wear == Wear::Used(self.facts.boot.clone())) {
+            self.worn.insert(id);
+        }
         self.units.remove(&id);
         self.disturbed.remove(&id);
         self.stale = true;

@@ -104,7 +104,16 @@ impl Pass<'_> {
                 lease.map_or_else(|| format!("the host: its {used}"), |lease| lease.tenant.to_string()),
             );
         }
-        if new {
+        // A VF that has just come to be, or that has never been ready, has nothing of a CNI plugin's.
+        let world = &self.world;
+        let just_made = function
+            .vf
+            .and_then(|vf| world.state.pfs.get(&vf.parent))
+            .is_some_and(|pf| pf.autoprobe.is_some());
+        let unbound = unit.as_ref().is_some_and(|(_, unit)| !unit.home.host_driver() && !function.on_vfio());
+        let rebooted =
+            lease.and_then(|lease| lease.prepared.as_ref()).is_some_and(|boot| *boot != self.facts.boot);
+        if (new && (just_made || unbound || rebooted)) || world.unconfigured.contains_key(&address) {
             return None;
         }
         if let Some(lease) = lease {

@@ -56,9 +56,9 @@ impl Pass<'_> {
         // A rule cannot match what is not there, so it stays until it is back or forgotten.
         let resized_away = vf.is_some_and(|vf| lost && self.layout.pfs.contains_key(&vf.parent));
         let absent = lost || !self.facts.functions.get(&id).is_some_and(|function| function.readable);
-        let stays = self.layout.rules.contains_key(&unit.home)
-            && !resized_away
-            && (absent || self.layout.idle.contains(&unit.home));
+        let stays = !resized_away
+            && (self.layout.idle.contains(&unit.home)
+                || (absent && self.layout.rules.contains_key(&unit.home)));
         (!stays).then(|| {
             let found = self.world.state.functions.get(&id).and_then(|record| record.found.as_ref());
             match found.filter(|_| !absent).map(|found| &found.driver) {

@@ -29,6 +29,8 @@ pub(crate) struct World {
     pub(crate) events: Vec<Event>,
     /// Why the files on disk are not the config in force.
     pub(crate) config_problem: Option<Problem>,
+    /// This release cannot read the last good config. That is not the same as having no rules.
+    pub(super) config_unknown: bool,
     pub(crate) servers: BTreeMap<Serve, Server>,
     pub(crate) requests: Vec<Request>,
     pub(crate) errands: Vec<Errand>,
@@ -45,6 +47,8 @@ pub(crate) struct World {
     pub(super) errors: BTreeMap<Address, (u64, Option<Moment>)>,
     /// VFs in use whose settings have been read and found to differ.
     pub(super) vfs_checked: BTreeSet<Address>,
+    /// Units that were taken away before the reset after their last holder.
+    pub(super) worn: BTreeSet<Address>,
     /// VFs whose settings the driver has refused, and why. One on the wrong VLAN is not offered.
     pub(super) unconfigured: BTreeMap<Address, String>,
 }
@@ -164,10 +168,13 @@ pub(super) const HOLD_OFF: Duration = Duration::from_secs(10);
 
 impl World {
     pub(crate) fn new(state: State, facts: Arc<Facts>, now: Moment, wall: u64) -> Self {
+        let stored = state.config();
+        let config = Config::from_stored(&stored);
         Self {
             now,
             wall,
-            config: Arc::new(Config::from_stored(&state.config()).unwrap_or_default()),
+            config_unknown: config.is_none() && !stored.is_empty(),
+            config: Arc::new(config.unwrap_or_default()),
             facts,
             pulse: Arc::default(),
             state,
@@ -187,6 +194,7 @@ impl World {
             disturbed: BTreeMap::new(),
             errors: BTreeMap::new(),
             vfs_checked: BTreeSet::new(),
+            worn: BTreeSet::new(),
             unconfigured: BTreeMap::new(),
         }
     }

@@ -10,7 +10,7 @@ use crate::apply::{Files, Lanes};
 use crate::gate::Gate;
 use crate::model::{EventKind, ProblemKind};
 use crate::plan::{Denial, Fault, Work};
-use crate::store::Store;
+use crate::store::{self, Store};
 
 /// A burst of work leaves free pages behind, which are given back once it is over.
 const QUIET: Duration = Duration::from_millis(500);
@@ -48,6 +48,7 @@ impl Publisher {
                 self.gate.set_troubles("store", self.store.problems().collect());
             }
             if trim.take_if(|at| *at <= Instant::now()).is_some() {
+                store::free_garbage();
                 pcie_vfio::trim_heap();
             }
         }

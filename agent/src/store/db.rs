@@ -37,6 +37,11 @@ pub(crate) fn is_in_sled() -> bool {
     GUARDED.get()
 }
 
+/// sled frees a replaced node only as later operations pass by, and an idle agent makes none.
+pub(crate) fn free_garbage() {
+    (0..256).for_each(|_| sled::pin().flush());
+}
+
 impl Db {
     /// With the number of its last commit, and its rows.
     pub(super) fn open(folder: &Path) -> io::Result<(Self, u64, Rows)> {

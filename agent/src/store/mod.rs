@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use db::Db;
-pub(crate) use db::is_in_sled;
+pub(crate) use db::{free_garbage, is_in_sled};
 pub(crate) use open::{Trust, read_only};
 use pcie_agent_api::service::chain;
 

@@ -73,6 +73,10 @@ impl Kernel for Linux {
         network::read()
     }
 
+    fn foreign_uppers(&self) -> std::collections::BTreeMap<String, String> {
+        network::foreign_uppers()
+    }
+
     fn handles(&self) -> io::Result<Vec<Handle>> {
         handles::read(&self.root)
     }

@@ -7,10 +7,11 @@ use std::net::IpAddr;
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{
-    GetAddress, GetLink, GetRoute, NewAddress, NewLink, NewRoute,
+    GetAddress, GetLink, GetNsId, GetRoute, NewAddress, NewLink, NewNsId, NewRoute,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkMessage, Prop};
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkExtentMask, LinkInfo, LinkMessage, Prop};
+use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
 
 use super::netlink::request;
@@ -60,6 +61,50 @@ pub(super) fn read() -> io::Result<Network> {
         })?;
     }
     Ok(links.into_values().collect())
+}
+
+/// A namespace that has no ID here, or that goes meanwhile, is passed over. A pod's has one through
+/// its veth.
+pub(super) fn foreign_uppers() -> BTreeMap<String, String> {
+    let mut namespaces = Vec::new();
+    let _ = request(GetNsId(NsidMessage::default()), NLM_F_DUMP, |reply| {
+        if let NewNsId(message) = reply {
+            namespaces.extend(message.attributes.iter().filter_map(|attribute| match attribute {
+                NsidAttribute::Id(id) => Some(*id),
+                _ => None,
+            }));
+        }
+    });
+    let mut uppers = BTreeMap::new();
+    for namespace in namespaces {
+        let mut all = LinkMessage::default();
+        all.attributes.push(LinkAttribute::IfNetnsId(namespace));
+        let _ = request(GetLink(all), NLM_F_DUMP, |reply| {
+            let NewLink(message) = reply else { return };
+            let lower = lower_elsewhere(&message).and_then(|index| nix::net::if_::if_indextoname(index).ok());
+            uppers.extend(lower.map(|lower| (lower.to_string_lossy().into_owned(), link(message).0)));
+        });
+    }
+    uppers
+}
+
+/// The index of the interface that this one is stacked on, if that is in another namespace.
+fn lower_elsewhere(message: &LinkMessage) -> Option<u32> {
+    use InfoKind::{IpVlan, IpVtap, MacVlan, MacVtap, Vlan};
+    let (mut stacked, mut elsewhere, mut lower) = (false, false, None);
+    for attribute in &message.attributes {
+        match attribute {
+            LinkAttribute::LinkInfo(infos) => {
+                stacked = infos
+                    .iter()
+                    .any(|info| matches!(info, LinkInfo::Kind(IpVlan | IpVtap | MacVlan | MacVtap | Vlan)));
+            }
+            LinkAttribute::LinkNetNsId(_) => elsewhere = true,
+            LinkAttribute::Link(index) => lower = Some(*index),
+            _ => {}
+        }
+    }
+    lower.filter(|_| stacked && elsewhere)
 }
 
 fn link(message: LinkMessage) -> (String, Link) {

@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use pcie_vfio::Root;
+use pcie_vfio::{Driver, Root};
 
 use crate::model::{Fingerprint, Problem, ProblemKind};
 use crate::plan::{Offer, PoolOffer};
@@ -148,15 +148,16 @@ fn same_grants(one: &PoolOffer, other: &PoolOffer) -> bool {
             .all(|(one, other)| (&one.grant, &one.together) == (&other.grant, &other.together))
 }
 
-/// Numbers alone go into it, never a user's text.
-fn early_rules(functions: &[Fingerprint]) -> String {
+/// Numbers and a driver's name alone go into it, never a user's text.
+fn early_rules(functions: &[(Fingerprint, Driver)]) -> String {
     let mut text = String::from(
         "# Written by pcie-agent for rules with early = true. It removes this file when none is left.\n",
     );
-    for Fingerprint { address, id, subsystem, .. } in functions {
+    for (Fingerprint { address, id, subsystem, .. }, driver) in functions {
+        let driver = driver.as_str().replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
         let _ = writeln!(
             text,
-            r#"ACTION=="add", SUBSYSTEM=="pci", KERNEL=="{address}", ATTR{{vendor}}=="0x{:04x}", ATTR{{device}}=="0x{:04x}", ATTR{{subsystem_vendor}}=="0x{:04x}", ATTR{{subsystem_device}}=="0x{:04x}", ATTR{{driver_override}}="vfio-pci""#,
+            r#"ACTION=="add", SUBSYSTEM=="pci", KERNEL=="{address}", ATTR{{vendor}}=="0x{:04x}", ATTR{{device}}=="0x{:04x}", ATTR{{subsystem_vendor}}=="0x{:04x}", ATTR{{subsystem_device}}=="0x{:04x}", ATTR{{driver_override}}="{driver}""#,
             id.vendor, id.device, subsystem.vendor, subsystem.device
         );
     }

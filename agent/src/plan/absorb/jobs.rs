@@ -39,6 +39,16 @@ impl World {
                 if lasting && matches!(order.work, Work::Survey(_) | Work::Take { .. }) {
                     self.state.functions.edit(address, |record| record.used = Some(how.clone()));
                 }
+                // Nothing has moved, and the holder's open must not be taken for a count left behind.
+                if matches!(order.work, Work::GiveBack(_))
+                    && order.idle.iter().all(|idle| idle.function.on_vfio())
+                    && order.idle.len() == order.touches.len()
+                {
+                    order
+                        .touches
+                        .iter()
+                        .for_each(|at| self.state.functions.edit(*at, |record| record.moving = false));
+                }
                 self.fail(&order, true, address, how);
             }
             Err(Fault::UndoFailed { cause, undo }) if matches!(order.work, Work::Take { .. }) => {

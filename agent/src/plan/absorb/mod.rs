@@ -44,6 +44,7 @@ impl World {
         if let Some(config) = config.ok().filter(|config| config.sources != self.config.sources) {
             self.state.set_config(&config.to_stored());
             self.state.node.config_from_boot = false;
+            self.config_unknown = false;
             self.failures.clear();
             self.vfs_checked.clear();
             self.unconfigured.clear();
@@ -109,7 +110,10 @@ impl World {
     pub(crate) fn feel(&mut self, pulse: Arc<Pulse>) {
         self.errors.retain(|address, _| pulse.vitals.contains_key(address));
         for (address, vitals) in &pulse.vitals {
-            let (count, rose) = self.errors.entry(*address).or_insert((vitals.errors, None));
+            // A VF is in the pulse only once something is wrong with it.
+            let is_vf = self.facts.functions.get(address).is_some_and(|function| function.vf.is_some());
+            let (count, rose) =
+                self.errors.entry(*address).or_insert((if is_vf { 0 } else { vitals.errors }, None));
             if std::mem::replace(count, vitals.errors) < vitals.errors {
                 *rose = Some(self.now);
                 let wear = Wear::Used(self.facts.boot.clone());

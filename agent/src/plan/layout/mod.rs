@@ -131,7 +131,11 @@ pub(super) fn lay_out(world: &mut World) -> Layout {
         .copied()
         .collect();
     let state = &mut world.state;
-    if !state.node.given_back {
+    if world.config_unknown && !state.node.given_back {
+        // As if every rule were still there, and matched nothing.
+        layout.idle.extend(state.units.values().map(|unit| unit.home.clone()));
+        layout.idle_sriov.extend(state.pfs.values().map(|pf| pf.place.clone()));
+    } else if !state.node.given_back {
         state.node.excludes = excludes;
     }
     remember_forced(config, &forced, &layout, state);

@@ -102,6 +102,15 @@ impl Grouper<'_> {
             return Some(fit::lapse(address, test));
         }
         if rule.home.host_driver() {
+            if layout.pfs.contains_key(&address) || function.pf.as_ref().is_some_and(|pf| !pf.vfs.is_empty())
+            {
+                let reason = "it has VFs or is to get some, and a reset of it would break them".into();
+                return refuse(
+                    ProblemKind::Refused,
+                    reason,
+                    "match the VFs with `parent`, or exclude the PF",
+                );
+            }
             return None;
         }
         let Some(group) = function.group.filter(|_| !function.no_iommu) else {

@@ -169,8 +169,12 @@ impl<'a> Situation<'a> {
     }
 
     fn still_taken(&self, search: &Presence) -> Option<Next<'a>> {
-        let next_has_it =
-            self.request.is_some_and(|tenant| opened_by(search, tenant)) && self.terms.release.is_empty();
+        let next_has_it = self.request.is_some_and(|tenant| opened_by(search, tenant));
+        if next_has_it && self.hook_due() {
+            let why =
+                "its sandbox opened it before the last holder's `release` hook could run; delete this pod";
+            return Some(Next::Refuse(why.into()));
+        }
         if search.open && !next_has_it {
             return Some(Next::Wait(format!("{} to close it", openers(search)), Some(Depth::Pods)));
         }
@@ -181,8 +185,13 @@ impl<'a> Situation<'a> {
         }
     }
 
+    fn hook_due(&self) -> bool {
+        let due = |lease: &Lease| lease.started && lease.stage != Stage::Released;
+        !self.terms.release.is_empty() && self.unit.lease.as_ref().is_some_and(due)
+    }
+
     fn clean_up(&self, lease: &Lease) -> Next<'a> {
-        let hook_due = lease.stage == Stage::Gone && !self.terms.release.is_empty();
+        let hook_due = self.hook_due();
         match self.hardware {
             // The kubelet can start a container without asking, just after its own start.
             _ if !lease.started => {

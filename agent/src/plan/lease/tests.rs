@@ -102,7 +102,9 @@ fn p3_a_release_hook_never_runs_under_the_next_pods_sandbox() {
     let mut case = Case { presence: open_in(Some("b")), ..Case::held_by(pod("a")) };
     assert_eq!(case.next(Some(&pod("b"))), "Enter(Gone)");
     case.terms.release = vec!["/wipe".into()];
-    assert_eq!(case.next(Some(&pod("b"))), "Wait: process 7 (qemu) to close it");
+    assert!(case.next(Some(&pod("b"))).ends_with("delete this pod\")"));
+    case.lease().stage = Stage::Released;
+    assert_eq!(case.next(Some(&pod("b"))), "End(Dirty)");
 }
 
 #[test]
