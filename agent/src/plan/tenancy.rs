@@ -6,7 +6,7 @@ use super::hardware::{Found, Hardware};
 use super::lease::{Ending, Next, Situation};
 use super::pass::{Pass, Progress, step};
 use super::{Depth, Holding, Hook, Request, Work};
-use crate::model::{Action, Chore, Stage, Tenant, UnitRecord, Wear, list};
+use crate::model::{Action, Chore, Serve, Stage, Tenant, UnitRecord, Wear, list};
 
 impl Pass<'_> {
     pub(super) fn tend_lease_if_ready(&mut self, id: Address) {
@@ -27,7 +27,15 @@ impl Pass<'_> {
             self.run_lease(id, hardware, None);
         }
         for request in &requests {
-            if let Some(progress) = self.run_lease(id, hardware, Some(request)) {
+            // The kubelet goes on waiting for a pod that it has dropped, and that pod's request must not
+            // pass for a sign that the next one is gone.
+            let latest = &requests[0].tenant;
+            let progress = if latest.serve() == Serve::DevicePlugin && latest.uid != request.tenant.uid {
+                Some(Progress::Refused(format!("the kubelet has since given it to {latest}")))
+            } else {
+                self.run_lease(id, hardware, Some(request))
+            };
+            if let Some(progress) = progress {
                 self.progress.insert((request.ticket, id), progress);
             }
         }
