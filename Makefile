@@ -44,6 +44,7 @@ lab: deps lab-rpm
 	$(LAB) run $(ONLY)
 
 soak: deps lab-rpm
+	$(if $(ONLY),,PCIE_SOAK=1 cargo test --locked -p pcie-fake)
 	$(LAB) run --soak $(ONLY)
 
 demo: deps lab-rpm

@@ -9,6 +9,7 @@ mod grants;
 mod guards;
 mod health;
 mod hooks;
+mod interleavings;
 mod leases;
 mod limits;
 mod registration;

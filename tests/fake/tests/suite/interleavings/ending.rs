@@ -1,0 +1,47 @@
+//! Whatever has happened, the pods that are left can start, and afterwards nothing stays taken.
+
+use super::Verdict;
+use super::steps::Step;
+use super::world::{EVERYTHING, NOTHING, World};
+use crate::support::POOL;
+
+impl World {
+    pub(super) fn end(&mut self) -> Verdict {
+        self.doom = None;
+        self.take(Step::Start(u8::MAX))?;
+        for pod in self.cluster.pods.iter_mut().filter(|pod| !pod.exists) {
+            pod.process.take().inspect(|pid| self.kernel.exit(*pid));
+        }
+        // A swapped card may be in quarantine, which only an operator ends.
+        if self.swaps > 0 {
+            return self.take(Step::Flow);
+        }
+        self.until("a pod that was admitted cannot start", |world| {
+            (0..3).for_each(|pick| world.prestart(pick));
+            world.cluster.pods.iter().all(|pod| !pod.exists || pod.process.is_some())
+        })?;
+
+        (0..self.cluster.pods.len()).try_for_each(|_| self.take(Step::Delete(0)))?;
+        self.take(Step::Reload(EVERYTHING))?;
+        self.until("a unit has leaked", |world| {
+            let listed =
+                Vec::from_iter(world.cluster.lists.iter().map(|(pool, ids)| (pool.as_str(), ids.len())));
+            listed == [(POOL, 2)] && world.agent.as_mut().is_some_and(|agent| agent.holders().is_empty())
+        })?;
+        self.take(Step::Reload(NOTHING))?;
+        self.until("P9: not all is as it was found", |world| world.kernel.setups() == world.found)?;
+        self.kernel.harm().pop().map_or(Ok(()), |harm| Err(format!("P7: the kernel {harm}")))
+    }
+
+    fn until(&mut self, otherwise: &str, mut done: impl FnMut(&mut Self) -> bool) -> Verdict {
+        for _ in 0..30 {
+            self.take(Step::Flow)?;
+            if done(self) {
+                return Ok(());
+            }
+            self.take(Step::Wait(2000))?;
+        }
+        let status = self.agent.as_mut().map(pcie_agent::Stepped::status);
+        Err(format!("{otherwise}: {:?} {status:?}", self.cluster.pods))
+    }
+}

@@ -1,0 +1,77 @@
+//! Seeded interleavings of pods, reloads, reports, crashes and reboots, around the real owner,
+//! observer and jobs. The kubelet and the shim are models, and the kernel is the fake.
+
+mod cluster;
+mod ending;
+mod steps;
+mod witness;
+mod world;
+
+use std::cell::RefCell;
+
+use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
+
+use self::steps::Step;
+use self::witness::Tally;
+use self::world::{Sabotage, World};
+use crate::support::{announce, assert_mentions, rounds};
+
+/// A broken promise, in words.
+type Verdict = Result<(), String>;
+
+fn explore(seed: u64, cases: u64, sabotage: Option<Sabotage>) -> Result<Tally, TestError<Vec<Step>>> {
+    let config = Config {
+        cases: cases.try_into().unwrap(),
+        rng_seed: RngSeed::Fixed(seed),
+        max_shrink_iters: if sabotage.is_some() { 0 } else { 3000 },
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let total = RefCell::new(Tally::default());
+    TestRunner::new(config).run(&steps::sequence(), |steps| {
+        let mut world = World::new(sabotage);
+        steps.iter().try_for_each(|step| world.take(*step)).map_err(TestCaseError::fail)?;
+        world.end().map_err(TestCaseError::fail)?;
+        total.borrow_mut().add(&world.witness.tally);
+        Ok(())
+    })?;
+    Ok(total.into_inner())
+}
+
+#[test]
+fn p2_p3_p7_hold_and_no_unit_leaks_in_any_interleaving() {
+    const SEEDS: u64 = 2;
+    let cases = rounds(400, 10_000) / SEEDS;
+    let mut total = Tally::default();
+    std::thread::scope(|scope| {
+        let runs: Vec<_> = (0..SEEDS).map(|seed| scope.spawn(move || explore(seed, cases, None))).collect();
+        for run in runs {
+            total.add(&run.join().unwrap().unwrap_or_else(|error| panic!("{error:?}")));
+        }
+    });
+    announce(&format!("interleavings: {}, with {total}", cases * SEEDS));
+    total.assert_each_at_least(cases * SEEDS / 100);
+}
+
+#[track_caller]
+fn catches(sabotage: Sabotage, promise: &str) {
+    match explore(0, 10_000, Some(sabotage)) {
+        Err(TestError::Fail(reason, _)) => assert_mentions(reason.message(), &[promise]),
+        other => panic!("{sabotage:?} went unnoticed: {other:?}"),
+    }
+}
+
+#[test]
+fn the_interleavings_catch_a_holder_that_counts_as_gone_while_its_processes_run() {
+    catches(Sabotage::ProcessesOutOfSight, "P");
+}
+
+#[test]
+fn the_interleavings_catch_a_hand_over_with_no_reset() {
+    catches(Sabotage::ResetsDoNothing, "P3");
+}
+
+#[test]
+fn the_interleavings_catch_an_unreachable_kubelet_that_is_taken_for_free() {
+    catches(Sabotage::UnreachableMeansFree, "P");
+}

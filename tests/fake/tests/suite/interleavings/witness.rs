@@ -1,0 +1,148 @@
+//! The promises, judged by what the kernel was asked and the hooks were told. Never by what the agent says.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use pcie_fake::FakeKernel;
+use pcie_vfio::{Address, Op};
+
+use super::Verdict;
+use super::cluster::Pod;
+use crate::support::{cdi, uid};
+
+#[derive(Debug)]
+pub(super) enum Deed {
+    Op(Op),
+    Hook { name: String, unit: String, pod: String },
+}
+
+/// How often each hard case came up. A run that never meets one has shown nothing about it.
+#[derive(Debug, Default)]
+pub(super) struct Tally(BTreeMap<&'static str, u64>);
+
+const HAND_OVERS: &str = "hand-overs";
+const RESTARTS: &str = "container restarts";
+const AFTER_REBOOT: &str = "starts after a reboot";
+const WITHDRAWALS: &str = "functions taken away";
+pub(super) const LINGERING: &str = "PreStarts behind a force-deleted pod";
+pub(super) const CRASHES_IN_JOBS: &str = "crashes in a job";
+
+impl Tally {
+    pub(super) fn count(&mut self, case: &'static str, met: bool) {
+        *self.0.entry(case).or_default() += u64::from(met);
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        other.0.iter().for_each(|(case, count)| *self.0.entry(case).or_default() += count);
+    }
+
+    pub(super) fn assert_each_at_least(&self, least: u64) {
+        for case in [HAND_OVERS, RESTARTS, AFTER_REBOOT, WITHDRAWALS, LINGERING, CRASHES_IN_JOBS] {
+            assert!(self.0.get(case) >= Some(&least), "too few {case}: {self}");
+        }
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            &self.0.iter().map(|(case, count)| format!("{count} {case}")).collect::<Vec<_>>().join(", "),
+        )
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Witness {
+    pub(super) tally: Tally,
+    /// The pod that has used each function since its last reset.
+    residue: BTreeMap<Address, u64>,
+    /// Each unit's last pod, and whether `release` has run for it.
+    last_pod: BTreeMap<String, (u64, bool)>,
+    /// The pod that `prepare` last ran for on each unit, in this boot.
+    prepared: BTreeMap<String, String>,
+}
+
+/// Of the unit that a function is part of.
+fn id_of(function: Address) -> String {
+    if function.bus == 2 { Address { function: 0, ..function } } else { function }.to_string()
+}
+
+impl Witness {
+    pub(super) fn reboot(&mut self) {
+        self.residue.clear();
+        self.prepared.clear();
+    }
+
+    pub(super) fn replace(&mut self, unit: &str) {
+        self.last_pod.remove(unit);
+    }
+
+    pub(super) fn see(&mut self, deed: Deed, pods: &[Pod]) -> Verdict {
+        let on = |id: String| pods.iter().filter(move |pod| pod.ids.contains(&id));
+        let spare = |function: Address, what: &str, entitled: fn(&Pod) -> bool| {
+            let victim =
+                on(id_of(function)).find(|pod| pod.process.is_some() || (pod.exists && entitled(pod)));
+            victim.map_or(Ok(()), |pod| Err(format!("P7: {function} was {what} under {pod:?}")))
+        };
+        match deed {
+            Deed::Op(Op::Reset { address }) => {
+                spare(address, "reset", |pod| pod.started_in_this_boot)?;
+                self.residue.remove(&address);
+                self.prepared.remove(&id_of(address));
+            }
+            Deed::Op(Op::Unbind { address, driver }) if driver.is_vfio() => {
+                self.tally.count(WITHDRAWALS, true);
+                spare(address, "unbound", |pod| !pod.bereft)?;
+            }
+            Deed::Op(Op::SetVfCount { pf, count: 0 }) => {
+                for vf in (0..2).map(|function| Address { bus: pf.bus + 1, function, ..pf }) {
+                    spare(vf, "destroyed", |_| true)?;
+                    self.residue.remove(&vf);
+                }
+            }
+            Deed::Op(_) => {}
+            Deed::Hook { name, unit, pod } => {
+                if let Some(running) = on(unit.clone()).find(|pod| pod.process.is_some()) {
+                    return Err(format!("P3: `{name}` ran on {unit} for {pod} under {running:?}"));
+                }
+                let last = self.last_pod.get_mut(&unit);
+                if name == "prepare" {
+                    self.prepared.insert(unit, pod);
+                } else if let Some((_, released)) = last.filter(|(last, _)| uid(*last) == pod) {
+                    *released = true;
+                    self.prepared.remove(&unit);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// PreStart has let this pod's container start.
+    pub(super) fn start(&mut self, kernel: &FakeKernel, pod: &Pod, pods: &[Pod]) -> Verdict {
+        let require =
+            |holds: bool, breach: &str| if holds { Ok(()) } else { Err(format!("{breach}: {pod:?}")) };
+        require(!(pod.bereft && pod.ever_started), "P2: it got other hardware than before")?;
+        self.tally.count(RESTARTS, pod.started_in_this_boot);
+        self.tally.count(AFTER_REBOOT, pod.ever_started && !pod.started_in_this_boot);
+        for id in &pod.ids {
+            require(kernel.is_usable(id), "P6: its unit is not usable")?;
+            let (group, [_, edits]) = (kernel.group(id), cdi::resolve(kernel, &format!("{}={id}", pod.pool)));
+            let nodes =
+                edits["deviceNodes"].as_array().unwrap().iter().map(|node| node["path"].as_str().unwrap());
+            let groups: BTreeSet<_> = nodes.filter(|node| *node != "/dev/vfio/vfio").collect();
+            require(groups == [&*group.node()].into(), "P2: it was given a group that is not its own")?;
+            require(self.prepared.get(id) == Some(&uid(pod.number)), "P2: `prepare` has not run for it")?;
+            let rival = pods.iter().any(|other| other.process.is_some() && other.ids.contains(id));
+            require(!rival, "P3: another pod still runs on its unit")?;
+            for function in kernel.members(group) {
+                let last = self.residue.insert(function, pod.number);
+                require(last.is_none_or(|last| last == pod.number), "P3: no reset since the last pod")?;
+            }
+            let last =
+                self.last_pod.insert(id.clone(), (pod.number, false)).filter(|(last, _)| *last != pod.number);
+            self.tally.count(HAND_OVERS, last.is_some());
+            require(last.is_none_or(|(_, released)| released), "P3: `release` has not run for the last pod")?;
+        }
+        Ok(())
+    }
+}
