@@ -192,7 +192,7 @@ pub(crate) struct UnitRecord {
     #[serde(default, skip_serializing_if = "unset")]
     pub(crate) wear: Wear,
     #[serde(default, skip_serializing_if = "unset")]
-    pub(crate) lease: Option<Lease>,
+    pub(crate) lease: Option<Box<Lease>>,
 }
 
 impl UnitRecord {

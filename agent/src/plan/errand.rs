@@ -108,9 +108,7 @@ pub(crate) fn act(world: &mut World, deed: Deed, address: Address, ticket: Optio
                 return Some(Err(denial));
             }
             let Some(ticket) = ticket else {
-                let open = unit.addresses().any(|at| {
-                    world.facts.functions.get(&at).is_some_and(|function| world.looks_open(function))
-                });
+                let open = world.facts_show_open(id);
                 return Some(match deed {
                     _ if open => Err(held(id, "a process has it open")),
                     Deed::Forget => world.forget(address),

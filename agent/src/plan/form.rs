@@ -14,7 +14,7 @@ impl Pass<'_> {
         let layout = self.layout.clone();
         for (id, want) in &layout.wants {
             if let Some(refusal) = &want.refusal {
-                self.problem(refusal.clone());
+                self.problem(Problem::clone(refusal));
             } else if !want.functions.iter().any(|address| layout.unit_of.contains_key(address)) {
                 self.form(*id, want);
             }
@@ -57,19 +57,24 @@ impl Pass<'_> {
         self.settle_moves(want.functions.iter().copied());
         let records =
             want.functions.iter().map(|address| self.world.state.functions[address].fingerprint.clone());
-        let (home, functions) = (rule.home.clone(), records.collect());
+        let (home, functions): (_, Vec<_>) = (rule.home.clone(), records.collect());
         let summary = match &home {
             Home::Pool { name, .. } => format!("offer {id} in {name}"),
             Home::Bind { .. } => format!("keep {id} on VFIO"),
         };
-        let used = self.world.worn.remove(&id) || self.world.state.node.memory_lost;
+        let used = Wear::Used(self.facts.boot.clone());
+        let wear = match self.world.worn.remove(&id) {
+            Some(before) if before.wear == used || before.functions == functions => before.wear.clone(),
+            _ if self.world.state.node.memory_lost => used,
+            _ => Wear::Unknown,
+        };
         let unit = UnitRecord {
             home,
             functions,
             offered: false,
             inherited: true,
             chowned: false,
-            wear: if used { Wear::Used(self.facts.boot.clone()) } else { Wear::Unknown },
+            wear,
             lease: None,
         };
         self.world.state.units.put(id, unit);

@@ -147,12 +147,7 @@ impl Pass<'_> {
         }
         match &live.seen {
             Some(seen) => seen.presence.open.then(|| format!("{} has it open", openers(&seen.presence))),
-            None => {
-                let mut functions = unit.addresses().filter_map(|address| self.facts.functions.get(&address));
-                functions
-                    .any(|function| self.world.looks_open(function))
-                    .then(|| "a process has it open".into())
-            }
+            None => self.world.facts_show_open(id).then(|| "a process has it open".into()),
         }
     }
 

@@ -28,7 +28,7 @@ impl World {
         };
         self.state.units.edit(id, |unit| {
             unit.offered |= unit.home.is_pool(resource, tenant.serve());
-            (unit.lease, unit.inherited) = (Some(lease), false);
+            (unit.lease, unit.inherited) = (Some(Box::new(lease)), false);
         });
         let now = self.now;
         let live = self.live(id);

@@ -46,6 +46,8 @@ pub(crate) use world::{Holding, Mark, Report, Request, Ticket, World};
 
 use pass::Pass;
 
+use crate::model::Wear;
+
 /// A pass over everything.
 pub(crate) fn advance(world: &mut World) -> Plan {
     let mut plan = Plan::default();
@@ -65,6 +67,8 @@ pub(crate) fn advance(world: &mut World) -> Plan {
         pass.answer_requests();
         pass.run_errands();
         if !world.stale {
+            // Nobody watches what is in no unit, so it stays clean only through an immediate move.
+            world.worn.retain(|_, unit| matches!(unit.wear, Wear::Used(_)));
             plan.offer = Some(offer::offer(world, &plan.outlook.standings));
             return plan;
         }

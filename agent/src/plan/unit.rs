@@ -152,9 +152,7 @@ impl Pass<'_> {
 
 impl super::World {
     pub(super) fn remove_unit(&mut self, id: Address) {
-        if self.state.units.remove(&id).is_some_and(|unit| unit.wear == Wear::Used(self.facts.boot.clone())) {
-            self.worn.insert(id);
-        }
+        self.worn.extend(self.state.units.remove(&id).map(|unit| (id, unit)));
         self.units.remove(&id);
         self.disturbed.remove(&id);
         self.stale = true;

@@ -80,7 +80,9 @@ impl Pass<'_> {
                 }
             }
         }
-        let step = step(Action::ConfigureVfs, pf, format!("configure {} VFs of {pf}", vfs.len()));
+        let which =
+            if let [vf] = &vfs[..] { format!("VF {}", vf.index) } else { format!("{} VFs", vfs.len()) };
+        let step = step(Action::ConfigureVfs, pf, format!("configure {which} of {pf}"));
         if !vfs.is_empty() && !self.rests_after_failure(&step) {
             let touches = vfs.iter().map(|vf| vf.function.address).chain([pf]).collect();
             self.order(step, touches, Vec::new(), Work::ConfigureVfs { pf, vfs });

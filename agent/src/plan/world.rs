@@ -11,7 +11,7 @@ use super::{Depth, Errand, JobId, Order};
 use crate::config::Config;
 use crate::model::{
     Action, Event, EventKind, Facts, Home, Moment, PoolName, Presence, Problem, Process, Pulse, Serve, State,
-    Tenant, Terms,
+    Tenant, Terms, UnitRecord,
 };
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub(crate) struct World {
     pub(crate) requests: Vec<Request>,
     pub(crate) errands: Vec<Errand>,
     pub(crate) jobs: BTreeMap<JobId, Arc<Order>>,
-    pub(crate) units: BTreeMap<Address, Live>,
+    pub(crate) units: BTreeMap<Address, Box<Live>>,
     pub(super) started: Moment,
     pub(super) next_job: JobId,
     /// The functions that running jobs touch.
@@ -47,8 +47,8 @@ pub(crate) struct World {
     pub(super) errors: BTreeMap<Address, (u64, Option<Moment>)>,
     /// VFs in use whose settings have been read and found to differ.
     pub(super) vfs_checked: BTreeSet<Address>,
-    /// Units that were taken away before the reset after their last holder.
-    pub(super) worn: BTreeSet<Address>,
+    /// The wear of units that were taken away, for the unit that is formed there next.
+    pub(super) worn: BTreeMap<Address, Arc<UnitRecord>>,
     /// VFs whose settings the driver has refused, and why. One on the wrong VLAN is not offered.
     pub(super) unconfigured: BTreeMap<Address, String>,
 }
@@ -194,7 +194,7 @@ impl World {
             disturbed: BTreeMap::new(),
             errors: BTreeMap::new(),
             vfs_checked: BTreeSet::new(),
-            worn: BTreeSet::new(),
+            worn: BTreeMap::new(),
             unconfigured: BTreeMap::new(),
         }
     }
@@ -218,9 +218,16 @@ impl World {
         function.enabled > 0 && function.on_vfio() && function.enabled > self.idle_count(function)
     }
 
+    pub(crate) fn facts_show_open(&self, id: Address) -> bool {
+        let addresses = self.state.units.get(&id).into_iter().flat_map(|unit| unit.addresses());
+        addresses
+            .filter_map(|address| self.facts.functions.get(&address))
+            .any(|function| self.looks_open(function))
+    }
+
     pub(super) fn live(&mut self, id: Address) -> &mut Live {
         let (changed, suspect) = (self.started, Some(self.now));
-        self.units.entry(id).or_insert_with(|| Live { changed, suspect, ..Live::default() })
+        self.units.entry(id).or_insert_with(|| Box::new(Live { changed, suspect, ..Live::default() }))
     }
 
     pub(super) fn tell(&mut self, kind: EventKind, address: Address, message: String) {

@@ -117,7 +117,7 @@ impl Owner {
             Input::Command(command) => return self.obey(command),
             Input::Presences(presences) => {
                 for (id, depth, presence) in presences {
-                    if presence.changed {
+                    if presence.changed || (!presence.open && self.world.facts_show_open(id)) {
                         let unit = self.world.state.units.get(&id).cloned();
                         self.survey().functions.extend(unit.iter().flat_map(|unit| unit.addresses()));
                     }

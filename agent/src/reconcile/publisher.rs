@@ -110,6 +110,8 @@ impl Publisher {
             |kind| !matches!(kind, ProblemKind::Unhealthy | ProblemKind::Quarantined | ProblemKind::Failed);
         batch.new_problems.iter().filter(|problem| untold(problem.kind)).for_each(|problem| {
             match &problem.rule {
+                // Normal in a fleet, and for a pool whose VFs are about to be made.
+                Some(rule) if problem.kind == ProblemKind::NoMatch => tracing::info!("{rule}: {problem}"),
                 Some(rule) if problem.kind != ProblemKind::Config => tracing::warn!("{rule}: {problem}"),
                 _ => tracing::warn!("{problem}"),
             }

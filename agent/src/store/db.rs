@@ -67,11 +67,16 @@ impl Db {
         })
     }
 
-    /// An empty one, in place of whatever is there.
-    pub(super) fn create(folder: &Path) -> io::Result<Self> {
+    /// A new one with these rows, in place of whatever is there.
+    pub(super) fn create(folder: &Path, sequence: u64, rows: &Rows) -> io::Result<Self> {
         let _absent = std::fs::remove_dir_all(folder).or_else(|_| std::fs::remove_file(folder));
         std::fs::create_dir_all(folder)?;
         let (db, ..) = Self::open(folder)?;
+        // One batch would hold every replaced node until its end. Without its number, which comes
+        // last, a database that is half filled counts as older than any copy.
+        let tree = db.db.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        guarded(|| rows.iter().try_for_each(|(key, value)| Ok(tree.insert(key, value.get()).map(drop)?)))?;
+        db.write(sequence, std::iter::empty())?;
         for path in [&folder.join("conf"), folder, folder.parent().unwrap_or(folder)] {
             File::open(path)?.sync_all()?;
         }

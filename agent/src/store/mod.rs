@@ -159,8 +159,7 @@ impl Store {
     fn rebuild(&mut self) -> io::Result<()> {
         self.db = None;
         copy::write(&self.paths.copy(), self.sequence, true, &self.rows)?;
-        let db = Db::create(&self.paths.db())?;
-        db.write(self.sequence, self.rows.iter().map(|(key, value)| (key, Some(&**value))))?;
+        let db = Db::create(&self.paths.db(), self.sequence, &self.rows)?;
         copy::write(&self.paths.copy(), self.sequence, false, &self.rows)?;
         let _ = std::fs::remove_file(&self.paths.fallback);
         (self.db, self.disk_error, self.due) = (Some(db), None, None);

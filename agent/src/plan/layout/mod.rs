@@ -40,7 +40,7 @@ pub(super) struct Want {
     /// The primary one first.
     pub(super) functions: Vec<Address>,
     /// Why this unit cannot be, whatever the host does.
-    pub(super) refusal: Option<Problem>,
+    pub(super) refusal: Option<Box<Problem>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -43,6 +43,7 @@ impl Grouper<'_> {
             rules.sort_unstable();
             rules.dedup();
             functions.sort_by_key(|member| member != address);
+            functions.shrink_to_fit();
             let first = rules[0];
             let contested =
                 rules.len() > 1 && rules.iter().any(|rule| self.config.rules[*rule].home.pool().is_some());
@@ -61,8 +62,9 @@ impl Grouper<'_> {
                     .push(Problem::new(ProblemKind::Conflict, summary, reason, help).at(*address).of(origin));
                 continue;
             }
-            let refusal =
-                self.refusal(function, &rules, layout).map(|problem| problem.at(*address).of(origin));
+            let refusal = self
+                .refusal(function, &rules, layout)
+                .map(|problem| Box::new(problem.at(*address).of(origin)));
             layout.wants.insert(*address, Want { rule: first, functions, refusal });
         }
         self.report_bridges(layout);

@@ -187,7 +187,7 @@ impl<'a> Situation<'a> {
 
     fn hook_due(&self) -> bool {
         let due = |lease: &Lease| lease.started && lease.stage != Stage::Released;
-        !self.terms.release.is_empty() && self.unit.lease.as_ref().is_some_and(due)
+        !self.terms.release.is_empty() && self.unit.lease.as_deref().is_some_and(due)
     }
 
     fn clean_up(&self, lease: &Lease) -> Next<'a> {

@@ -43,7 +43,7 @@ impl Case {
             together: Vec::new(),
             chores: Vec::new(),
         };
-        let (wear, lease) = (Wear::Used(BootId::default()), Some(lease));
+        let (wear, lease) = (Wear::Used(BootId::default()), Some(Box::new(lease)));
         Self {
             unit: UnitRecord {
                 home,
