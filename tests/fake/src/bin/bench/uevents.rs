@@ -8,7 +8,7 @@ use nix::libc::{NLM_F_REQUEST, NLMSG_MIN_TYPE};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, sendto, socket,
 };
-use pcie_fake::{Device, FakeKernel, parsed, wait_for};
+use pcie_fake::{Device, FakeKernel, wait_for};
 use pcie_vfio::{Address, Event, Kernel};
 
 use crate::meter::Samples;
@@ -37,7 +37,8 @@ fn describe(address: Address) -> String {
     format!("change@{path}\0ACTION=change\0DEVPATH={path}\0SUBSYSTEM=pci\0")
 }
 
-/// One unit is removed and added by turns. Its files change first, so that only the agent is timed.
+/// One unit is removed and added by turns. The time includes the change of its files, since the
+/// agent sees a node come and go without a uevent.
 pub(crate) fn changed_list(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
     const SPARE: &str = "0000:f0:00.0";
     let rig = Rig::new(sandbox, VFS, ONE_POOL)?;
@@ -47,16 +48,14 @@ pub(crate) fn changed_list(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
     let samples = Samples::take(21, || {
         std::thread::sleep(Duration::from_millis(300));
         present = !present;
-        rig.kernel.mute(true);
+        let began = Instant::now();
         if present {
             rig.kernel.plug(Device::new(SPARE, "1af4:10f1", 0x12_0000, Some("vfio-pci")));
             rig.kernel.write(&format!("sys/bus/pci/devices/{SPARE}/driver_override"), "(null)\n");
         } else {
             rig.kernel.unplug(SPARE);
         }
-        rig.kernel.mute(false);
-        let began = Instant::now();
-        rig.kernel.emit(Event::Function(parsed(SPARE)));
+
         std::thread::sleep(Duration::from_millis(100));
         let changed =
             || rig.kubelet.list(POOL).filter(|list| list.healthy().len() == VFS + usize::from(present));
