@@ -58,10 +58,12 @@ impl Machine {
             "-netdev user,id=uplink,ipv6=off,hostfwd=tcp:127.0.0.1:{port}-:{port}
             -qmp tcp:127.0.0.1:{monitor},server=on,wait=off"
         );
+        // With the SHPC hot-plug driver on `BRIDGE`, VFIO could not use its group.
         let kernel = format!(
             "console=ttyS0 quiet intel_iommu=on iommu=pt pcie_ports=native mitigations=off \
              nokaslr norandmaps audit=0 lsm=capability ima_appraise=off init_on_alloc=0 numa_balancing=disable cryptomgr.notests \
-             tsc=reliable no_timer_check systemd.unit=multi-user.target {}",
+             initcall_blacklist=shpcd_init tsc=reliable no_timer_check \
+             systemd.unit=multi-user.target {}",
             self.kernel_arguments
         );
         let words = fixed.split_whitespace().chain(sockets.split_whitespace()).map(String::from);

@@ -31,7 +31,10 @@ fn refused_while(lab: &Lab, address: &str, [begin, end]: [&str; 2], words: &[&st
 
 /// The block device of an NVMe drive, such as `nvme0n1`.
 fn disk(lab: &Lab, address: &str) -> Result<String> {
-    wait::until(|| lab.sh(&format!("cd {}/nvme/*; ls -d nvme*n1", sysfs(address))))
+    // The controller lists a path, such as `nvme0c0n1`, to a disk that could have several.
+    let script =
+        format!("cd {}/nvme/*; cd /dev; ls $(basename $OLDPWD/nvme*n1 | sed 's/c[0-9]*//')", sysfs(address));
+    wait::until(|| lab.sh(&script))
 }
 
 /// Commands that give a NIC an address only through a bond, a bridge and a VLAN, and that undo it.
@@ -82,6 +85,11 @@ pub(super) fn p4_a_nic_in_any_use_is_refused_and_its_idle_twin_is_taken(lab: &La
     let away = format!("ip netns add away; ip link set {name} netns away");
     let back = format!("ip -n away link set {name} netns 1; ip netns delete away");
     refused_while(lab, nic, [&away, &back], &["namespace"])?;
+    let guest = format!(
+        "ip netns add guest; ip netns set guest auto; ip link add link {name} name child netns guest type macvlan"
+    );
+    let gone = "ip -n guest link delete child; ip netns delete guest";
+    refused_while(lab, nic, [&guest, gone], &[name, "child", "namespace"])?;
 
     let [begin, end] = stack(name);
     lab.defer(&end)?;
