@@ -98,6 +98,11 @@ impl FakeKernel {
         machine.live.network.insert(upper.into(), Link::default());
     }
 
+    /// Puts an interface of another network namespace on one of the host's.
+    pub fn stack_elsewhere(&self, lower: &str, upper: &str) {
+        self.lock().live.foreign_uppers.insert(lower.into(), upper.into());
+    }
+
     pub fn mount(&self, disk: &str, at: &str) {
         let node = self.lock().live.nodes[disk];
         let table = self.read("proc/1/mountinfo").expect("a mount table");

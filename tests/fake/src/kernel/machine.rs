@@ -35,6 +35,8 @@ pub(super) struct Live {
     pub(super) groups: BTreeMap<GroupId, Group>,
     pub(super) drivers: BTreeSet<Driver>,
     pub(super) network: Network,
+    /// By the interface that each is stacked on.
+    pub(super) foreign_uppers: BTreeMap<String, String>,
     /// The nodes of host drivers, by name.
     pub(super) nodes: BTreeMap<String, Node>,
     pub(super) claimed_disks: BTreeSet<String>,

@@ -1,5 +1,6 @@
 //! The course of one op: locks, traps, waits, and the record of harm done.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{MutexGuard, PoisonError};
 
@@ -23,6 +24,10 @@ impl Kernel for FakeKernel {
 
     fn network(&self) -> io::Result<Network> {
         Ok(self.lock().live.network.clone())
+    }
+
+    fn foreign_uppers(&self) -> BTreeMap<String, String> {
+        self.lock().live.foreign_uppers.clone()
     }
 
     fn handles(&self) -> io::Result<Vec<Handle>> {

@@ -2,6 +2,7 @@
 //!
 //! A connection carries one call, as a line of JSON, and its answer.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -22,6 +23,7 @@ pub(super) const SOCKET: &str = "fake-kernel.sock";
 enum Call {
     Perform(Op),
     Network,
+    ForeignUppers,
     Handles,
     Watch,
     Commit(Commit),
@@ -45,6 +47,7 @@ impl FakeKernel {
         match receive(&mut BufReader::new(stream))? {
             Call::Perform(op) => send(stream, &self.run(&op, true)),
             Call::Network => send(stream, &self.network().ok()),
+            Call::ForeignUppers => send(stream, &self.foreign_uppers()),
             Call::Handles => send(stream, &self.handles().ok()),
             Call::Commit(commit) => {
                 self.commit(commit);
@@ -104,6 +107,10 @@ impl Kernel for Remote {
 
     fn network(&self) -> io::Result<Network> {
         self.read(&Call::Network)
+    }
+
+    fn foreign_uppers(&self) -> BTreeMap<String, String> {
+        self.read(&Call::ForeignUppers).unwrap_or_default()
     }
 
     fn handles(&self) -> io::Result<Vec<Handle>> {

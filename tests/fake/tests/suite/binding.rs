@@ -221,10 +221,7 @@ fn owner_gives_the_groups_node_to_that_user() {
 #[test]
 fn early_keeps_a_udev_rule_for_as_long_as_the_device_is_owned() {
     let node = Node::new([Device::gpu(A), Device::audio(A1), Device::gpu(B)], "").with_agent();
-    let rules = || {
-        let files = std::fs::read_dir(node.kernel.path("etc/udev/rules.d")).into_iter().flatten().flatten();
-        files.map(|file| std::fs::read_to_string(file.path()).unwrap_or_default()).collect::<String>()
-    };
+    let rules = || udev_rules(&node);
     node.apply(&(pool(&at(A)) + "early = true"));
     wait_until("a udev rule", || rules().contains(A1));
     assert_mentions(&rules(), &[A, "0x10de", "0x2330", "driver_override"]);
@@ -250,4 +247,31 @@ fn p9_give_back_leaves_the_host_as_it_was_found_until_the_next_apply() {
     }
     node.ctl("apply").exits(0);
     node.wait_healthy(POOL, &VF[..2]);
+}
+
+fn udev_rules(node: &Node) -> String {
+    let files = std::fs::read_dir(node.kernel.path("etc/udev/rules.d")).into_iter().flatten().flatten();
+    files.map(|file| std::fs::read_to_string(file.path()).unwrap_or_default()).collect()
+}
+
+#[test]
+fn an_early_rule_names_the_variant_driver() {
+    let node = with_a_variant(Device { id: parsed("10de:2941"), ..Device::gpu(A) });
+    node.apply(&(pool(r#"id = "10de:*""#) + "early = true"));
+    wait_until("a udev rule", || udev_rules(&node).contains(A));
+    assert_mentions(udev_rules(&node).lines().find(|line| line.contains(A)).unwrap(), &[GRACE]);
+}
+
+#[test]
+fn p9_a_twin_that_an_early_rule_put_on_vfio_is_given_to_its_driver() {
+    let card = |serial| Device { serial: Some(serial), ..Device::accelerator(A) };
+    let config = pool(r#"serial = "00-00-00-00-00-00-00-01""#) + "early = true";
+    let mut node = Node::new([card(1)], &config).with_agent();
+    wait_until("a udev rule", || udev_rules(&node).contains(A));
+    node.power_cycle();
+    node.kernel.unplug(A);
+    node.kernel.plug(card(2).preset(VFIO));
+    node.start_agent();
+    wait_until("the twin to have its driver", || node.kernel.driver(A) == "accel");
+    assert_eq!(node.kernel.setup(A).driver_override, None);
 }

@@ -267,3 +267,8 @@ fn a_group_with_a_direct_region_is_refused_since_no_vm_could_use_it() {
     assert_mentions(&node.problem("host"), &[A, "firmware"]);
     assert_eq!(node.units(POOL), [B]);
 }
+
+#[test]
+fn p4_a_nic_that_carries_an_interface_of_another_namespace_is_refused() {
+    refuses(nics(), |kernel| kernel.stack_elsewhere("ens1", "macvlan0"), &["ens1", "macvlan0", "namespace"]);
+}

@@ -151,3 +151,10 @@ fn p6_a_unit_whose_node_has_gone_is_unhealthy() {
     node.wait_healthy(POOL, &[B]);
     wait_until("the reason", || node.device(A).reason.contains(&group.node()));
 }
+
+#[test]
+fn p6_the_first_uncorrectable_error_of_a_vf_counts() {
+    let node = two_vfs("");
+    node.kernel.write(&format!("sys/bus/pci/devices/{}/aer_dev_nonfatal", VF[0]), "TOTAL_ERR_NONFATAL 1\n");
+    node.wait_healthy(POOL, &[VF[1]]);
+}

@@ -155,3 +155,17 @@ fn one_odd_device_stops_no_scan() {
     assert_eq!(node.units(POOL), [B, C]);
     assert_eq!(node.kernel.writes_to(A), NONE);
 }
+
+#[test]
+fn an_exclude_by_serial_waits_until_a_new_drive_shows_its_own() {
+    let node =
+        Node::new([Device::nvme(A, 0)], &(pool(r#"class = "nvme""#) + "exclude = { serial = \"SN0\" }"))
+            .with_agent();
+    let attachment = pcie_fake::Attachment::Nvme { index: 1, serial: String::new() };
+    node.kernel.plug(Device { attachment, ..Device::nvme(B, 1) });
+    assert_mentions(node.try_reload(false).unwrap().pending[0].waiting_for(), &["SN0"]);
+    assert_eq!(node.kernel.writes(), NONE);
+    node.kernel.write("sys/class/nvme/nvme1/serial", "SN1\n");
+    node.kernel.emit(pcie_vfio::Event::Function(pcie_fake::parsed(B)));
+    node.wait_state(B, "free");
+}

@@ -204,3 +204,45 @@ fn what_a_holder_did_to_its_vfs_settings_is_undone_at_release() {
         node.kernel.setup(A).vfs[0].vlan == Some(5)
     });
 }
+
+#[test]
+fn p7_new_settings_wait_for_a_leased_vf_even_while_it_is_closed() {
+    let node = Node::new([pf().tune_sriov(|sriov| sriov.preset_vfs = 2)], &vf_pool()).with_kubelet();
+    let holder = node.run_pod("holder", POOL, &[VF[0]]);
+    node.kernel.close(holder.pid);
+    let vlans = || node.kernel.setup(A).vfs.iter().map(|vf| vf.vlan.unwrap()).collect::<Vec<_>>();
+    node.reload(&(sriov(2) + "vf = { vlan = 5 }\n" + &vf_pool()));
+    wait_until("the free VF to have its VLAN", || vlans()[1] == 5);
+    node.settle();
+    assert_eq!(vlans(), [0, 5]);
+    node.end_pod(&holder);
+    wait_until("the other VF to have it", || vlans() == [5, 5]);
+}
+
+#[test]
+fn p7_vfs_stay_withdrawn_while_a_resize_waits_for_an_open_vf_of_no_pool() {
+    let on_vfio = pf().tune_sriov(|sriov| (sriov.preset_vfs, sriov.vf_preset) = (2, Some(parsed(VFIO))));
+    let first = pool(r#"parent = "ens1", vf = 0"#);
+    let node = Node::new([on_vfio], &first).with_kubelet();
+    let pid = node.kernel.spawn("qemu-kvm");
+    node.kernel.open_group(pid, node.kernel.group(VF[1])).unwrap();
+    node.reload(&(sriov(3) + &first));
+    wait_until("the process to be named", || {
+        node.status().pending.iter().any(|step| step.waiting_for().contains("qemu-kvm"))
+    });
+    node.ctl("apply --timeout 1s").exits(5);
+    assert_eq!((node.kubelet.healthy(POOL), node.kernel.writes()), (vec![], vec![]));
+    assert_eq!(node.log().matches("done: offer").count(), 1);
+    node.kernel.exit(pid);
+    wait_until("the resize", || node.kernel.vfs(A).len() == 3);
+    node.wait_healthy(POOL, &[VF[0]]);
+}
+
+#[test]
+fn a_pf_with_vfs_is_refused_for_a_host_driver_pool() {
+    let node =
+        Node::new([pf().tune_sriov(|sriov| sriov.preset_vfs = 1)], &(pool(&at(A)) + "driver = \"host\""))
+            .with_agent();
+    assert_mentions(&node.problem("refused"), &[A, "VFs"]);
+    assert_eq!(node.units(POOL), NONE);
+}

@@ -270,3 +270,20 @@ fn p8_on_a_full_disk_records_go_to_run_and_return_when_there_is_room() {
     node.kill_agent();
     assert!(Command::new("umount").arg("--lazy").arg(&folder).status().unwrap().success());
 }
+
+#[test]
+fn p8_a_stored_config_that_cannot_be_parsed_tears_nothing_down() {
+    let mut node = Node::new([Device::nic(A, "ens1").with_sriov(2)], &(sriov(2) + &vf_pool())).with_agent();
+    node.agent.as_ref().unwrap().signal(Signal::SIGTERM);
+    wait_until("the agent to stop", || node.agent_has_ended());
+    let copy = fs::read_to_string(state(&node, "state.json")).unwrap();
+    assert_mentions(&copy, &["[[pool]]"]);
+    fs::write(state(&node, "state.json"), copy.replace("[[pool]]", "[[pond]]")).unwrap();
+    fs::remove_dir_all(state(&node, "sled")).unwrap();
+    node.configure("[[pool]\n");
+    node.kernel.clear_log();
+    node.start_agent();
+    node.problem("config");
+    let status = node.status();
+    assert_eq!((status.pending, status.pools[0].free, node.kernel.writes()), (vec![], 2, vec![]));
+}

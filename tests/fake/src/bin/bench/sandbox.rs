@@ -62,7 +62,7 @@ impl Sandbox {
 
     pub(crate) fn program(&self, name: &str) -> Command {
         let mut command = Command::new(self.programs.join(name));
-        command.env_clear().env("PCIE_LOG", "warn");
+        command.env_clear().env("PCIE_LOG", "error");
         command
     }
 
