@@ -29,7 +29,13 @@ impl Lab {
         self.kubectl(&["apply", "--server-side", &files[0], &files[1]])?;
         let token =
             self.kubectl(&["create", "token", "pcie-dra", "--namespace=kube-system", "--duration=24h"])?;
-        self.write("/etc/pcie-agent/dra.kubeconfig", &kubeconfig(HOST_FROM_GUEST, &token))?;
+        // The driver checks the server's certificate, as it would on a real node.
+        let authority = "/etc/pcie-agent/dra-ca.crt";
+        self.write(authority, &std::fs::read_to_string(self.path("certificates/apiserver.crt"))?)?;
+        let mut config: Value = serde_json::from_str(&kubeconfig(HOST_FROM_GUEST, &token))?;
+        let cluster = &mut config["clusters"][0]["cluster"];
+        *cluster = json!({ "server": cluster["server"], "certificate-authority": authority });
+        self.write("/etc/pcie-agent/dra.kubeconfig", &config.to_string())?;
         self.sh("systemctl start pcie-dra").map(drop)
     }
 
