@@ -104,3 +104,18 @@ fn a_release_that_fails_quarantines() {
     node.ctl(&format!("uncordon {A}")).exits(0);
     wait_until("the unit to be served again", || node.prepare(2, &[A]).is_ok());
 }
+
+#[test]
+fn p2_prepare_runs_again_after_a_reboot_that_leaves_the_device_on_vfio() {
+    let mut node = Node::new([Device::accelerator(A).preset(VFIO)], "");
+    let mark = node.kernel.path("run/prepared");
+    node.configure(&format!("{}prepare = [\"/bin/sh\", \"-c\", ': > $0', {mark:?}]", accelerators()));
+    for _ in ["first boot", "second boot"] {
+        node.start_agent();
+        node.settle();
+        assert!(!mark.exists());
+        node.prepare(1, &[A]).unwrap();
+        assert!(mark.exists());
+        node.power_cycle();
+    }
+}
