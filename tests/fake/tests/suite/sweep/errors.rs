@@ -23,12 +23,13 @@ pub(super) fn errnos(op: &Op) -> &'static [Errno] {
     }
 }
 
-fn fail(change: &Change, reference: &Reference, op: &Op, fault: Fault) {
+/// Whether the op came. Jobs run side by side, so one run can have an op that the next lacks.
+fn fail(change: &Change, reference: &Reference, op: &Op, fault: Fault) -> bool {
     let case = format!("{}, {fault:?} to {op}", change.name);
     let (node, chosen) = (change.node(), op.clone());
     let trap = node.kernel.trap_op(fault, move |op| *op == chosen);
     let progress = change.make(&node).unwrap();
-    assert!(trap.hits() > 0, "{case}: the op never came");
+    let came = trap.hits() > 0;
     assert_whole(&node, &case);
     assert!(node.kernel.setups() == reference.new || !progress.problems.is_empty(), "{case}: no word of it");
 
@@ -39,6 +40,7 @@ fn fail(change: &Change, reference: &Reference, op: &Op, fault: Fault) {
     let progress = change.make(&node).unwrap();
     assert_eq!(node.kernel.setups(), reference.new, "{case}: {progress:?}");
     assert_all_returns(&node, reference, &case);
+    came
 }
 
 fn sweep(change: &Change) {
@@ -47,10 +49,10 @@ fn sweep(change: &Change) {
         // These can report success and have done nothing.
         let silent = matches!(op, Op::Bind { .. } | Op::Reprobe { .. } | Op::SetVfCount { count: 1.., .. });
         for fault in errnos(op).iter().copied().map(Fault::Fail).chain(silent.then_some(Fault::Ignore)) {
-            fail(change, &reference, op, fault);
-            cases += 1;
+            cases += usize::from(fail(change, &reference, op, fault));
         }
     }
+    assert!(cases > reference.ops.len(), "only {cases} errors struck");
     announce(&format!("error sweep, {}: {cases} errors in {} ops", change.name, reference.ops.len()));
 }
 
