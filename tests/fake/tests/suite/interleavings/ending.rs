@@ -1,5 +1,7 @@
 //! Whatever has happened, the pods that are left can start, and afterwards nothing stays taken.
 
+use pcie_fake::parsed;
+
 use super::Verdict;
 use super::steps::Step;
 use super::world::{EVERYTHING, NOTHING, World};
@@ -18,7 +20,10 @@ impl World {
         }
         self.until("a pod that was admitted cannot start", |world| {
             (0..3).for_each(|pick| world.prestart(pick));
-            world.cluster.pods.iter().all(|pod| !pod.exists || pod.process.is_some())
+            // A boot makes as many VFs as the config asks for by then, and P2 lets such a pod stay down.
+            let present = world.kernel.setups();
+            let lacks_a_vf = |ids: &[String]| ids.iter().any(|id| !present.contains_key(&parsed(id)));
+            world.cluster.pods.iter().all(|pod| !pod.exists || pod.process.is_some() || lacks_a_vf(&pod.ids))
         })?;
 
         (0..self.cluster.pods.len()).try_for_each(|_| self.take(Step::Delete(0)))?;

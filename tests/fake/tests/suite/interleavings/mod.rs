@@ -8,6 +8,7 @@ mod witness;
 mod world;
 
 use std::cell::RefCell;
+use std::sync::Mutex;
 
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
 
@@ -40,17 +41,23 @@ fn explore(seed: u64, cases: u64, sabotage: Option<Sabotage>) -> Result<Tally, T
 
 #[test]
 fn p2_p3_p7_hold_and_no_unit_leaks_in_any_interleaving() {
-    const SEEDS: u64 = 2;
-    let cases = rounds(400, 10_000) / SEEDS;
-    let mut total = Tally::default();
-    std::thread::scope(|scope| {
-        let runs: Vec<_> = (0..SEEDS).map(|seed| scope.spawn(move || explore(seed, cases, None))).collect();
-        for run in runs {
-            total.add(&run.join().unwrap().unwrap_or_else(|error| panic!("{error:?}")));
+    const CASES_PER_SEED: u64 = 200;
+    let (seeds, total) = (rounds(2, 50), Mutex::new(Tally::default()));
+    let every_other_seed = |first| {
+        for seed in (first..seeds).step_by(2) {
+            let tally =
+                explore(seed, CASES_PER_SEED, None).unwrap_or_else(|error| panic!("seed {seed}: {error:?}"));
+            println!("seed {seed}: {tally}");
+            total.lock().unwrap().add(&tally);
         }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| every_other_seed(0));
+        every_other_seed(1);
     });
-    announce(&format!("interleavings: {}, with {total}", cases * SEEDS));
-    total.assert_each_at_least(cases * SEEDS / 100);
+    let (cases, total) = (seeds * CASES_PER_SEED, total.into_inner().unwrap());
+    announce(&format!("interleavings: {cases}, with {total}"));
+    total.assert_each_at_least(cases / 100);
 }
 
 #[track_caller]
