@@ -44,7 +44,7 @@ pub(super) fn p6_an_outside_unbind_and_destroyed_vfs_are_reported_and_repaired(l
     lab.await_allocatable(VF, 2)?;
 
     lab.sh(&format!("echo 0 >{}/sriov_numvfs", sysfs(NICS[0])))?;
-    await_fault(lab, &address, "gone", VF, 0)?;
+    await_fault(lab, &address, "missing", VF, 0)?;
     lab.await_allocatable(VF, 2)?;
     equal(lab.driver(&address)?, "vfio-pci")
 }
