@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::function::asleep;
 use crate::root::{Folder, text};
-use crate::{Address, Root};
+use crate::{Function, Root};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Vitals {
@@ -15,8 +15,8 @@ pub struct Vitals {
 }
 
 impl Root {
-    pub fn vitals(&self, address: Address) -> Vitals {
-        let Ok(folder) = Folder::open(&self.device(address)) else { return Vitals::default() };
+    pub fn vitals(&self, function: &Function) -> Vitals {
+        let Ok(folder) = Folder::open(&self.device(function.address)) else { return Vitals::default() };
         let total = |counters: &str| {
             counters.lines().find(|line| line.starts_with("TOTAL_"))?.rsplit(' ').next()?.parse::<u64>().ok()
         };
@@ -24,7 +24,10 @@ impl Root {
             ["aer_dev_nonfatal", "aer_dev_fatal"].iter().filter_map(|name| folder.read(name, total)).sum();
         // The command and status word, since the vendor ID of a healthy VF reads as all ones too.
         let mut word = [0; 4];
-        let read = !asleep(&folder)
+        // A reset locks the config space of the bridge above, and keeps it locked for as long as it
+        // waits for the device: behind a blocked unbind, a read there would never return.
+        let read = !function.class.is_bridge()
+            && !asleep(&folder)
             && folder.file("config").is_some_and(|file| file.read_exact_at(&mut word, 4).is_ok());
         Vitals { dead: read && word == [0xff; 4], errors }
     }

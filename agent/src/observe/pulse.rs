@@ -1,6 +1,6 @@
 //! What raises no event, and so is polled: errors, dead devices, carriers and stuck workers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 
 use pcie_vfio::{Address, Kernel};
@@ -25,7 +25,7 @@ impl PulseTaker {
         let (vfs, others): (Vec<_>, Vec<_>) = watched.partition(|function| function.vf.is_some());
         let mut pulse = Pulse { locks: locks(kernel, facts, now), ..Pulse::default() };
         for function in others {
-            pulse.vitals.insert(function.address, root.vitals(function.address));
+            pulse.vitals.insert(function.address, root.vitals(function));
             let interfaces = facts.labels.get(&function.address).map_or(&[][..], |labels| &labels.interfaces);
             if !interfaces.is_empty() && !interfaces.iter().any(|name| root.has_carrier(name)) {
                 pulse.no_carrier.insert(function.address);
@@ -34,8 +34,8 @@ impl PulseTaker {
         let in_turn =
             vfs.iter().cycle().skip(self.turn % vfs.len().max(1)).take(VFS_PER_PULSE.min(vfs.len()));
         let ailing = vfs.iter().filter(|vf| self.last.vitals.contains_key(&vf.address));
-        for address in in_turn.chain(ailing).map(|vf| vf.address).collect::<BTreeSet<_>>() {
-            let vitals = root.vitals(address);
+        for (address, vf) in in_turn.chain(ailing).map(|vf| (vf.address, vf)).collect::<BTreeMap<_, _>>() {
+            let vitals = root.vitals(vf);
             pulse.vitals.extend((vitals != pcie_vfio::Vitals::default()).then_some((address, vitals)));
         }
         self.turn = self.turn.wrapping_add(VFS_PER_PULSE);
