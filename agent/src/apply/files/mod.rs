@@ -134,7 +134,16 @@ impl Files {
                 std::fs::rename(&draft, &path)
             }
         };
-        write().map_err(|source| Error { path: path.clone(), source, endangers_containers: true })
+        // The next boot may follow a power cut, and a new name lasts only once its folder is synced.
+        let settle = |()| match path.parent().filter(|folder| durable && folder.exists()) {
+            Some(folder) => std::fs::File::open(folder)?.sync_all(),
+            None => Ok(()),
+        };
+        write().and_then(settle).map_err(|source| Error {
+            path: path.clone(),
+            source,
+            endangers_containers: true,
+        })
     }
 }
 
