@@ -19,7 +19,7 @@ pub(super) fn p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none(lab: &La
     let address = same.device()?.to_owned();
     let old_group = lab.group(&address)?;
     // For the kubelet's and containerd's files. The agent has had to make its own durable.
-    lab.sh("sync")?;
+    lab.sh("systemctl disable --no-reload kubelet; sync")?;
 
     lab.power_cycle(&Machine { shifted_groups: true, swapped_drives: true, ..Machine::default() })?;
     for device in [&vf(0, 0), &vf(0, 1), &vf(0, 2), CARDS[0], AUDIO[0]] {
@@ -27,6 +27,11 @@ pub(super) fn p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none(lab: &La
     }
     let holder = &lab.ctl(&format!("who {address}"))?[0];
     equal([&holder["pod"], &holder["pod_uid"]], ["same", &same.pod.uid])?;
+    // Before the kubelet starts: once that has failed the pod, the drive is free to be taken as it is now.
+    let status = lab.ctl("status")?;
+    let changed = list(&status["problems"]).iter().find(|problem| problem["kind"] == "changed");
+    mentions(changed.unwrap_or(&status), &["changed", DRIVES[0], "default/other", "DRIVE-A", "DRIVE-B"])?;
+    lab.sh("systemctl enable --no-reload kubelet; systemctl start kubelet")?;
 
     let group = lab.group(&address)?;
     ensure!(group != old_group, "the group numbers have not shifted");
@@ -50,10 +55,7 @@ pub(super) fn p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none(lab: &La
         );
         Ok(())
     })?;
-    equal(other.pod.log()?.matches("boot_id").count(), 1)?;
-    let status = lab.ctl("status")?;
-    let changed = list(&status["problems"]).iter().find(|problem| problem["kind"] == "changed");
-    mentions(changed.unwrap_or(&status), &["changed", DRIVES[0]])
+    equal(other.pod.log()?.matches("boot_id").count(), 1)
 }
 
 pub(super) fn p5_a_power_cut_during_apply_ends_in_the_new_state_and_can_be_undone(lab: &Lab) -> Result<()> {

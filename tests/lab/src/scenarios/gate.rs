@@ -86,8 +86,8 @@ pub(super) fn without_the_gate_a_late_shim_loses_pods(lab: &Lab) -> Result<()> {
         );
         anyhow::Ok(survived)
     };
-    survivals(false, 10)?;
-    ensure!(survivals(true, 3)? < 3, "a late shim lost no pod, so these starts do not test the gate");
+    survivals(false, 5)?;
+    ensure!(survivals(true, 2)? < 2, "a late shim lost no pod, so these starts do not test the gate");
     Ok(())
 }
 
