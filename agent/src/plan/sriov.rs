@@ -121,6 +121,7 @@ impl Pass<'_> {
                 self.world.state.pfs.edit(address, |record| record.applied = Some((boot, actual)));
             } else if record.autoprobe.is_none() {
                 self.world.state.pfs.remove(&address);
+                self.disown_absent_vfs(address);
             }
             return;
         }
@@ -156,6 +157,18 @@ impl Pass<'_> {
         }
         self.resizing.insert(address, wanted);
         self.resize_when_free(step, pf, wanted);
+    }
+
+    /// VFs that someone else makes at these addresses later are not the agent's to give back.
+    fn disown_absent_vfs(&mut self, pf: Address) {
+        let absent = self.world.state.functions.iter().filter(|(address, record)| {
+            record.found.is_some()
+                && record.fingerprint.vf.is_some_and(|vf| vf.parent == pf)
+                && !self.facts.functions.contains_key(address)
+        });
+        for address in absent.map(|(address, _)| *address).collect::<Vec<_>>() {
+            self.world.state.functions.edit(address, |record| (record.found, record.moving) = (None, false));
+        }
     }
 
     fn highest_leased_vf(&self, pf: Address) -> Option<u16> {
