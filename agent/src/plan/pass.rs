@@ -79,7 +79,9 @@ impl<'a> Pass<'a> {
         let (config, facts, layout) = (world.config.clone(), world.facts.clone(), world.layout.clone());
         plan.outlook = Outlook::default();
         plan.outlook.steps.extend(world.jobs.values().map(|order| order.step.clone()));
-        plan.outlook.problems.extend(world.config_problem.iter().chain(&layout.problems).cloned());
+        plan.outlook.problems.extend(
+            world.config_problem.iter().chain(&layout.problems).chain(world.casualties.values()).cloned(),
+        );
         let mut pass = Self {
             world,
             plan,

@@ -44,6 +44,15 @@ impl Pass<'_> {
         }
         self.tend_lease(id, &hardware);
 
+        if let (Hardware::Lost(why), Some(lease), None) =
+            (&hardware, &unit.lease, &self.world.state.units[&id].lease)
+        {
+            let (summary, help) =
+                (format!("{} lost {id}", lease.tenant), "start it anew; `agentctl apply` clears this notice");
+            self.world.casualties.insert(id, Problem::new(ProblemKind::Notice, summary, why, help));
+            self.wake_at(self.world.now);
+        }
+
         let unit = self.world.state.units[&id].clone();
         let owner_due = hardware == Hardware::Ready && self.set_owner(id, &unit, leaving.is_some());
         let cordoned = unit.addresses().any(|address| self.world.state.node.cordons.contains(&address));

@@ -47,6 +47,9 @@ pub(crate) struct World {
     pub(super) errors: BTreeMap<Address, (u64, Option<Moment>)>,
     /// VFs in use whose settings have been read and found to differ.
     pub(super) vfs_checked: BTreeSet<Address>,
+    /// Leases that ended with their hardware gone. The kubelet fails such a pod within seconds,
+    /// and an operator asks why much later.
+    pub(super) casualties: BTreeMap<Address, Problem>,
     /// The wear of units that were taken away, for the unit that is formed there next.
     pub(super) worn: BTreeMap<Address, Arc<UnitRecord>>,
     /// VFs whose settings the driver has refused, and why. One on the wrong VLAN is not offered.
@@ -194,6 +197,7 @@ impl World {
             disturbed: BTreeMap::new(),
             errors: BTreeMap::new(),
             vfs_checked: BTreeSet::new(),
+            casualties: BTreeMap::new(),
             worn: BTreeMap::new(),
             unconfigured: BTreeMap::new(),
         }

@@ -37,7 +37,8 @@ pub(crate) fn history(global: &Global, term: &mut Terminal<'_>, subject: &str) -
         if tenures.is_empty() {
             return term.line(nothing("No history", subject));
         }
-        let mut table = Table::new(["FROM", "UNTIL", "DEVICE", "POOL", "HOLDER", "STEPS", "POD UID"]);
+        let mut table =
+            Table::new(["FROM", "UNTIL", "DEVICE", "POOL", "HOLDER", "CONTAINER", "STEPS", "POD UID"]);
         for tenure in &tenures {
             let holder = tenure.holder.clone().unwrap_or_default();
             table.row([
@@ -46,6 +47,7 @@ pub(crate) fn history(global: &Global, term: &mut Terminal<'_>, subject: &str) -
                 Line::from(&holder.device_id),
                 Line::or_dash(holder.resource.as_ref()),
                 parts::holder(&holder).into(),
+                Line::or_dash(holder.container.as_ref()),
                 Line::or_dash(Some(tenure.steps.join(","))),
                 Line::or_dash(holder.pod_uid.as_ref()),
             ]);

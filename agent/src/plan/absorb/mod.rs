@@ -59,6 +59,7 @@ impl World {
         self.failures.clear();
         // Long past, so that it is not noted again.
         self.disturbed.values_mut().for_each(|at| *at = crate::model::Moment::default());
+        self.casualties.clear();
         self.state.node.given_back = give_back;
         self.stale = true;
         if give_back {

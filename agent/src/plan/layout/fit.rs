@@ -66,6 +66,22 @@ pub(super) fn problems(
     problems.into_iter().map(|problem| problem.of(Some(origin))).collect()
 }
 
+/// Whether its `parent` is one of these PFs, which has yet to get its VFs.
+pub(super) fn awaits_vfs<'a>(
+    scope: &Scope,
+    pfs: impl Iterator<Item = &'a Address>,
+    matcher: &Matcher<'_>,
+    facts: &Facts,
+) -> bool {
+    let mut bare = pfs
+        .filter_map(|pf| facts.functions.get(pf))
+        .filter(|function| function.pf.as_ref().is_some_and(|pf| pf.vfs.is_empty()));
+    let tests = || scope.include.iter().flat_map(|selector| &selector.0).flat_map(|criterion| &criterion.0);
+    bare.any(|pf| {
+        tests().any(|test| matches!(test, Test::Parent(parent) if matcher.all(&parent.0, pf, Role::Parent)))
+    })
+}
+
 fn beyond_last_vf(selector: &Selector, matcher: &Matcher<'_>, facts: &Facts) -> Option<Problem> {
     let (indexes, others): (Vec<_>, Vec<_>) =
         selector.0.iter().partition(|criterion| matches!(criterion.0[..], [Test::Vf(_)]));

@@ -66,29 +66,6 @@ pub(super) fn lay_out(world: &mut World) -> Layout {
     let mut excludes = BTreeSet::new();
     let mut lapsed = BTreeMap::new();
     let mut matched = BTreeMap::<Address, Vec<usize>>::new();
-    for (index, rule) in config.rules.iter().enumerate() {
-        // A `[[bind]]` rule's place changes with its neighbours, and what it matches does not.
-        let key = rule.home.pool().map_or_else(|| list(&rule.scope.include), |(name, _)| name.to_string());
-        lapsed.extend(
-            fit::lapsed_exclude(&key, &rule.scope, &matcher, facts, state, &mut excludes)
-                .map(|test| (index, test)),
-        );
-        let mut any = false;
-        for function in
-            facts.functions.values().filter(|function| matcher.any(&rule.scope.include, function, Role::Take))
-        {
-            any = true;
-            if matcher.any(&rule.scope.exclude, function, Role::Spare) {
-                layout.named.entry(function.address).or_insert((index, Verdict::Excluded));
-            } else {
-                matched.entry(function.address).or_default().push(index);
-            }
-        }
-        if !any {
-            layout.idle.insert(rule.home.clone());
-        }
-        layout.problems.extend(fit::problems(&rule.scope, &rule.force, &rule.origin, any, &matcher, facts));
-    }
     for (index, rule) in config.sriov.iter().enumerate() {
         let key = format!("sriov {}", list(&rule.scope.include));
         let lapse = fit::lapsed_exclude(&key, &rule.scope, &matcher, facts, state, &mut excludes);
@@ -113,6 +90,30 @@ pub(super) fn lay_out(world: &mut World) -> Layout {
                 None => layout.pfs.entry(pf.address).or_default().push(index),
             }
         }
+    }
+    for (index, rule) in config.rules.iter().enumerate() {
+        // A `[[bind]]` rule's place changes with its neighbours, and what it matches does not.
+        let key = rule.home.pool().map_or_else(|| list(&rule.scope.include), |(name, _)| name.to_string());
+        lapsed.extend(
+            fit::lapsed_exclude(&key, &rule.scope, &matcher, facts, state, &mut excludes)
+                .map(|test| (index, test)),
+        );
+        let mut any = false;
+        for function in
+            facts.functions.values().filter(|function| matcher.any(&rule.scope.include, function, Role::Take))
+        {
+            any = true;
+            if matcher.any(&rule.scope.exclude, function, Role::Spare) {
+                layout.named.entry(function.address).or_insert((index, Verdict::Excluded));
+            } else {
+                matched.entry(function.address).or_default().push(index);
+            }
+        }
+        if !any {
+            layout.idle.insert(rule.home.clone());
+        }
+        let fits = any || fit::awaits_vfs(&rule.scope, layout.pfs.keys(), &matcher, facts);
+        layout.problems.extend(fit::problems(&rule.scope, &rule.force, &rule.origin, fits, &matcher, facts));
     }
     wants::Grouper { config, facts, state, matcher: &matcher, matched: &matched, lapsed: &lapsed }
         .group(&mut layout);

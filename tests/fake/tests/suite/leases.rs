@@ -230,6 +230,7 @@ fn p2_with_other_hardware_at_its_address_a_pod_does_not_start_and_status_says_wh
         assert_mentions(&node.problem("changed"), &[A]);
         node.delete_pod(&holder.pod);
         node.run_pod("next", POOL, &[A]);
+        assert_mentions(&node.problem("notice"), &["holder", A, "other hardware"]);
     }
 }
 
