@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 
-use pcie_vfio::{Address, Kernel};
+use pcie_vfio::{Address, Function, Kernel};
 
 use super::presence::Searches;
 use crate::model::{Facts, Lock, Moment, Pulse, list};
@@ -21,11 +21,20 @@ pub(crate) struct PulseTaker {
 impl PulseTaker {
     pub(crate) fn take(&mut self, kernel: &dyn Kernel, facts: &Facts, now: Moment) -> Pulse {
         let root = kernel.root();
+        // A reset locks config space until it ends, and one that hangs in a host driver never does.
+        let locks_folder = root.join(Lock::FOLDER);
+        let entries = std::fs::read_dir(locks_folder).into_iter().flatten().flatten();
+        let busy: Vec<Address> =
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let vitals_of = |function: &Function| match busy.contains(&function.address) {
+            true => self.last.vitals.get(&function.address).copied().unwrap_or_default(),
+            false => root.vitals(function),
+        };
         let watched = self.watched.iter().filter_map(|address| facts.functions.get(address));
         let (vfs, others): (Vec<_>, Vec<_>) = watched.partition(|function| function.vf.is_some());
         let mut pulse = Pulse { locks: locks(kernel, facts, now), ..Pulse::default() };
         for function in others {
-            pulse.vitals.insert(function.address, root.vitals(function));
+            pulse.vitals.insert(function.address, vitals_of(function));
             let interfaces = facts.labels.get(&function.address).map_or(&[][..], |labels| &labels.interfaces);
             if !interfaces.is_empty() && !interfaces.iter().any(|name| root.has_carrier(name)) {
                 pulse.no_carrier.insert(function.address);
@@ -35,7 +44,7 @@ impl PulseTaker {
             vfs.iter().cycle().skip(self.turn % vfs.len().max(1)).take(VFS_PER_PULSE.min(vfs.len()));
         let ailing = vfs.iter().filter(|vf| self.last.vitals.contains_key(&vf.address));
         for (address, vf) in in_turn.chain(ailing).map(|vf| (vf.address, vf)).collect::<BTreeMap<_, _>>() {
-            let vitals = root.vitals(vf);
+            let vitals = vitals_of(vf);
             pulse.vitals.extend((vitals != pcie_vfio::Vitals::default()).then_some((address, vitals)));
         }
         self.turn = self.turn.wrapping_add(VFS_PER_PULSE);
