@@ -1,12 +1,19 @@
 //! Runs the lease rules for a unit, and carries their verdicts into records, jobs and answers.
 
-use pcie_vfio::Address;
+use pcie_vfio::{Address, Function};
 
 use super::hardware::{Found, Hardware};
 use super::lease::{Ending, Next, Situation};
 use super::pass::{Pass, Progress, step};
 use super::{Depth, Holding, Hook, Request, Work};
-use crate::model::{Action, Chore, Serve, Stage, Tenant, UnitRecord, Wear, list};
+use crate::model::{Action, Chore, ResetPolicy, Serve, Stage, Tenant, Terms, UnitRecord, Wear, list};
+
+/// A NIC's driver need not bear a reset under it: igbvf hangs for good if its interface is down.
+/// So that is done only for a pool that requires it.
+fn has_safe_reset(function: &Function, unit: &UnitRecord, terms: &Terms) -> bool {
+    let under_nic_driver = unit.home.host_driver() && function.class.is_network();
+    function.can_reset && (!under_nic_driver || terms.reset == ResetPolicy::Required)
+}
 
 impl Pass<'_> {
     pub(super) fn tend_lease_if_ready(&mut self, id: Address) {
@@ -124,7 +131,11 @@ impl Pass<'_> {
                 terms: &terms,
                 hardware,
                 quarantine: quarantine.as_deref(),
-                can_reset: self.facts.functions.get(&id).is_some_and(|function| function.can_reset),
+                can_reset: self
+                    .facts
+                    .functions
+                    .get(&id)
+                    .is_some_and(|function| has_safe_reset(function, &unit, &terms)),
                 request: request.map(|request| &request.tenant),
                 reported: reported.as_ref(),
                 dropped: live.dropped.is_some(),

@@ -249,20 +249,22 @@ fn a_cordoned_unit_is_healthy_in_the_first_list_after_a_reboot_while_its_pod_las
 }
 
 #[test]
-fn a_host_driver_vf_stays_listed_while_a_pod_has_its_interface_and_is_reset_once_it_is_back() {
-    let pf = Device::nic(A, "ens1").with_sriov(2);
-    let node = Node::new([pf], &(sriov(2) + &vf_pool() + "driver = \"host\"")).with_kubelet();
-    node.wait_healthy(POOL, &VF[..2]);
-    assert_eq!(node.kernel.driver(VF[0]), "igbvf");
-    let holder = node.run_pod("holder", POOL, &[VF[0]]);
-    let namespace = node.kernel.spawn("pause");
-    node.kernel.lend_interface(VF[0], namespace);
-    node.ctl("apply").exits(0);
-    assert_eq!(node.device(VF[0]).healthy, Some(true));
-    node.kernel.clear_log();
-    node.end_pod(&holder);
-    node.wait_state(VF[0], "releasing");
-    node.kernel.exit(namespace);
-    node.wait_state(VF[0], "free");
-    assert_eq!(node.kernel.resets(VF[0]), 1);
+fn a_host_driver_vf_stays_listed_while_a_pod_has_its_interface_and_is_reset_only_if_required() {
+    for (reset, resets) in [("", 0), ("reset = \"required\"", 1)] {
+        let pf = Device::nic(A, "ens1").with_sriov(2);
+        let node = Node::new([pf], &(sriov(2) + &vf_pool() + "driver = \"host\"\n" + reset)).with_kubelet();
+        node.wait_healthy(POOL, &VF[..2]);
+        assert_eq!(node.kernel.driver(VF[0]), "igbvf");
+        let holder = node.run_pod("holder", POOL, &[VF[0]]);
+        let namespace = node.kernel.spawn("pause");
+        node.kernel.lend_interface(VF[0], namespace);
+        node.ctl("apply").exits(0);
+        assert_eq!(node.device(VF[0]).healthy, Some(true));
+        node.kernel.clear_log();
+        node.end_pod(&holder);
+        node.wait_state(VF[0], "releasing");
+        node.kernel.exit(namespace);
+        node.wait_state(VF[0], "free");
+        assert_eq!(node.kernel.resets(VF[0]), resets);
+    }
 }

@@ -59,8 +59,7 @@ pub(super) fn a_host_driver_vf_stays_listed_while_its_netdev_is_in_a_pod(lab: &L
     let (address, network) = (vf(0, 0), "/etc/cni/net.d/05-vf.conflist");
     lab.defer(&format!("ip link set {} down", NIC_NAMES[0]))?;
     lab.sh(&format!("ip link set {} up", NIC_NAMES[0]))?;
-    // Linux 6.12's igbvf hangs for good in a reset while its interface is down.
-    lab.offer(&(vf_pool(1) + "driver = \"host\"\nreset = \"never\"\n"), &[(VF, 1)])?;
+    lab.offer(&(vf_pool(1) + "driver = \"host\"\n"), &[(VF, 1)])?;
     equal(lab.driver(&address)?, "igbvf")?;
 
     let ipam = json!({ "type": "static", "addresses": [{ "address": "192.0.2.9/24" }] });

@@ -65,7 +65,11 @@ pub(super) fn with_the_gate_pods_survive_3_cold_starts_and_a_late_shim(lab: &Lab
     survive(lab, 3)
 }
 
-/// The control: it shows that the scenario above can fail, and measures the race.
+pub(super) fn with_the_gate_pods_survive_17_more_cold_starts(lab: &Lab) -> Result<()> {
+    survive(lab, 17)
+}
+
+/// The control: it shows that the scenarios above can fail, and measures the race.
 pub(super) fn without_the_gate_a_late_shim_loses_pods(lab: &Lab) -> Result<()> {
     lab.offer(&vf_pool(1), &[(VF, 1)])?;
     let survivals = |late_shim, starts| {

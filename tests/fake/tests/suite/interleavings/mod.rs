@@ -43,8 +43,11 @@ fn explore(seed: u64, cases: u64, sabotage: Option<Sabotage>) -> Result<Tally, T
 fn p2_p3_p7_hold_and_no_unit_leaks_in_any_interleaving() {
     const CASES_PER_SEED: u64 = 200;
     let (seeds, total) = (rounds(2, 50), Mutex::new(Tally::default()));
+    // To take a long run up again where it stopped.
+    let from: u64 = std::env::var("PCIE_FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    assert!(from < seeds, "PCIE_FIRST_SEED must be less than {seeds}");
     let every_other_seed = |first| {
-        for seed in (first..seeds).step_by(2) {
+        for seed in (from + first..seeds).step_by(2) {
             let tally =
                 explore(seed, CASES_PER_SEED, None).unwrap_or_else(|error| panic!("seed {seed}: {error:?}"));
             println!("seed {seed}: {tally}");
@@ -55,7 +58,7 @@ fn p2_p3_p7_hold_and_no_unit_leaks_in_any_interleaving() {
         scope.spawn(|| every_other_seed(0));
         every_other_seed(1);
     });
-    let (cases, total) = (seeds * CASES_PER_SEED, total.into_inner().unwrap());
+    let (cases, total) = ((seeds - from) * CASES_PER_SEED, total.into_inner().unwrap());
     announce(&format!("interleavings: {cases}, with {total}"));
     total.assert_each_at_least(cases / 100);
 }
