@@ -42,8 +42,12 @@ async fn p1_it_follows_a_replaced_kubelet_socket_and_a_folder_made_anew() {
     second.lists(POOL, HEALTHY).await;
 
     drop((first, second));
-    let report = agent.report("it noticed", |report| report.pools.iter().any(|pool| !pool.registered)).await;
-    assert!(report.pools[0].problem.is_some());
+    // A report from before the first registration says "not registered" too, and gives no reason.
+    agent
+        .report("it says why it is not registered", |report| {
+            report.pools.iter().any(|pool| !pool.registered && pool.problem.is_some())
+        })
+        .await;
     std::fs::rename(host.path("kubelet"), host.path("old")).unwrap();
     host.kubelet(vec![]).lists(POOL, HEALTHY).await;
 }
