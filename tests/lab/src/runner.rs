@@ -31,6 +31,13 @@ pub(crate) fn run(filters: &[String], soak: bool) -> Result<()> {
         let verdict = if result.is_ok() { "ok" } else { "FAILED" };
         println!("scenario {} ... {verdict} ({} s)", scenario.name, start.elapsed().as_secs());
         if let Err(error) = result {
+            // Such a guest answers nothing, and each question would take minutes to give up.
+            let console = fs::read(lab.directory.join("console.log")).unwrap_or_default();
+            let frozen = String::from_utf8_lossy(&console).contains("Possible timer handling issue");
+            ensure!(
+                !frozen,
+                "an idle CPU of the guest has stopped getting its timer: run the lab again ({error:#})"
+            );
             let evidence = format!("{error:#}\n{}", evidence(&lab, &since));
             println!("{evidence}");
             fs::write(lab.directory.with_file_name(format!("{}.log", scenario.name)), evidence)?;
