@@ -1,5 +1,6 @@
 //! Private mount, process and network namespaces, in which the machine's own devices do not exist.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,6 +16,7 @@ pub(crate) struct Sandbox {
     programs: PathBuf,
     /// On the disk that holds the build.
     scratch: PathBuf,
+    shown: Cell<bool>,
 }
 
 /// Runs this program again, as the first process of new namespaces.
@@ -57,7 +59,7 @@ impl Sandbox {
         mount(&["--rbind"], &dev, "/dev")?;
         let hidden = ["/sys", "/run", "/var/lib", "/var/log", "/etc/udev"];
         hidden.into_iter().filter(|folder| Path::new(folder).is_dir()).try_for_each(cover)?;
-        Ok(Some(Self { programs: programs.to_owned(), scratch }))
+        Ok(Some(Self { programs: programs.to_owned(), scratch, shown: Cell::new(false) }))
     }
 
     pub(crate) fn program(&self, name: &str) -> Command {
@@ -72,7 +74,13 @@ impl Sandbox {
 
     /// Makes this the host that the daemons see, in place of the one before.
     pub(crate) fn show(&self, kernel: &FakeKernel) -> Result<()> {
+        let replacing = self.shown.replace(true);
         for folder in ["/sys", "/dev/vfio"] {
+            // The last tree has been deleted, and nothing mounts on that. The cover under it stays.
+            if replacing {
+                let status = Command::new("umount").args(["--no-mtab", "--lazy", folder]).status()?;
+                ensure!(status.success(), "cannot take the last tree off {folder}");
+            }
             mount(&["--bind"], kernel.path(folder), folder)?;
         }
         ["/run", "/var/lib", "/var/log"].into_iter().try_for_each(cover)?;
