@@ -11,6 +11,25 @@ use std::time::{Duration, Instant};
 /// Pods bring addresses all day long, and none of them is urgent.
 const AFTER_ADDRESS_CHANGE: Duration = Duration::from_secs(2);
 
+/// Events closer than this are one storm, such as a PF's VFs appearing.
+const STORM_GAP: Duration = Duration::from_millis(50);
+const LONGEST_REST: Duration = Duration::from_millis(500);
+
+/// Spaces out the surveys that events cause: the first is at once, and each pause in a storm is
+/// twice the last.
+struct Pace {
+    rest: Duration,
+    next: Instant,
+}
+
+impl Pace {
+    fn surveyed(&mut self, began: Instant, ended: Instant) {
+        let storm = began < self.next + STORM_GAP;
+        self.rest = (ended - began).max(if storm { self.rest * 2 } else { Duration::ZERO }).min(LONGEST_REST);
+        self.next = ended + self.rest;
+    }
+}
+
 pub(super) enum Cue {
     /// The owner waits for the facts, whether or not they have changed.
     Asked(Scope),
@@ -35,10 +54,12 @@ impl Lookout {
     pub(super) fn run(mut self, cues: &Receiver<Cue>, mut last_pulse: Arc<Pulse>) {
         let mut next_pulse = Instant::now();
         let (mut next_scan, mut next_network) = (Instant::now() + self.scan_interval(), None);
+        let (mut hinted, mut pace) = (None::<Scope>, Pace { rest: Duration::ZERO, next: Instant::now() });
         loop {
-            let wait = next_pulse
-                .min(next_scan)
-                .min(next_network.unwrap_or(next_scan))
+            let wait = [next_network, hinted.as_ref().map(|_| pace.next)]
+                .into_iter()
+                .flatten()
+                .fold(next_pulse.min(next_scan), Instant::min)
                 .saturating_duration_since(Instant::now());
             let first = match cues.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -52,13 +73,13 @@ impl Lookout {
                         scope.get_or_insert_default().add(more);
                     }
                     Cue::Hint(Event::Function(address)) => {
-                        scope.get_or_insert_default().functions.insert(address);
+                        hinted.get_or_insert_default().functions.insert(address);
                     }
-                    Cue::Hint(Event::Node(group)) => drop(scope.get_or_insert_default().groups.insert(group)),
+                    Cue::Hint(Event::Node(group)) => drop(hinted.get_or_insert_default().groups.insert(group)),
                     Cue::Hint(Event::Network) => {
                         next_network = next_network.or(Some(now + AFTER_ADDRESS_CHANGE))
                     }
-                    Cue::Hint(Event::Lost | Event::Opened(_)) => scope = Some(Scope::all()),
+                    Cue::Hint(Event::Lost | Event::Opened(_)) => hinted = Some(Scope::all()),
                     Cue::Watch(watched) => (self.pulse.watched, next_pulse) = (watched, now),
                 }
             }
@@ -80,9 +101,15 @@ impl Lookout {
                     let _ = self.owner.send(Input::Pulse(pulse));
                 }
             }
+            if let Some(hints) = hinted.take_if(|_| scope.is_some() || now >= pace.next) {
+                scope.get_or_insert_default().add(hints);
+            }
             if let Some(scope) = scope {
                 self.survey(&scope, asked);
-                // In a storm of events, this leaves half of the time to the work that raises them.
+                pace.surveyed(now, Instant::now());
+            }
+            if asked {
+                // When many jobs end one after another, this leaves half of the time to the rest.
                 std::thread::sleep(now.elapsed().min(Duration::from_millis(200)));
             }
         }
@@ -96,5 +123,22 @@ impl Lookout {
                 if asked { began } else { Moment::default() },
             ));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_in_a_storm_and_are_short_again_after_it() {
+        let work = Duration::from_millis(10);
+        let mut pace = Pace { rest: Duration::ZERO, next: Instant::now() };
+        let rests = [0, 0, 0, 0, 0, 0, 0, 0, 60].map(|lull| {
+            let began = pace.next + Duration::from_millis(lull);
+            pace.surveyed(began, began + work);
+            (pace.next - began - work).as_millis()
+        });
+        assert_eq!(rests, [10, 20, 40, 80, 160, 320, 500, 500, 10]);
     }
 }
