@@ -124,7 +124,13 @@ impl Store {
             }
             Some(Err(error)) => self.fall_back(&error),
             None if self.disk_error.is_some() => self.write_fallback(),
-            None => self.rebuild().map(|()| true).unwrap_or_else(|error| self.fall_back(&error)),
+            // Filling a new database takes ten times as long, so that waits for `tend`.
+            None => {
+                let soon = Instant::now() + COPY_LAG;
+                self.due = Some(self.due.map_or(soon, |due| due.min(soon)));
+                let written = copy::write(&self.paths.copy(), self.sequence, true, &self.rows);
+                written.map(|()| true).unwrap_or_else(|error| self.fall_back(&error))
+            }
         };
         (self.on_commit)(CommitPoint::After);
         safe

@@ -149,7 +149,7 @@ impl Store {
             exact: true,
         });
         (self.rows, self.sequence) = (found.rows, found.sequence);
-        // The first commit makes the database, so that it has what follows from any damage.
+        // The database is made after the first commit, so that it has what follows from any damage.
         self.due = Some(Instant::now() + DISK_RETRY);
         // Records that are only in /run go to the disk now, or `status` says that they cannot.
         if trust == Trust::Whole && self.paths.fallback.exists() {
