@@ -14,5 +14,5 @@ pub(crate) use records::{
     Chore, Configured, Fingerprint, Found, FunctionRecord, Lease, NodeRecord, PfRecord, Pod, Stage, Tenant,
     Tenure, UnitRecord, Wear,
 };
-pub(crate) use state::{Change, FORMAT, Rows, State, Unreadable};
+pub(crate) use state::{Change, FORMAT, State, Unreadable};
 pub(crate) use terms::{Home, Inject, Nodes, ResetPolicy, Resize, Serve, Terms};

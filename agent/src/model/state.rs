@@ -18,9 +18,8 @@ const HISTORY: usize = 1000;
 /// sled puts large values in files that it never syncs.
 const CONFIG_CHUNK: usize = 2048;
 
-pub(crate) type Rows = BTreeMap<String, Box<RawValue>>;
-/// A row's key, and its new value or its removal.
-pub(crate) type Change = (String, Option<Box<RawValue>>);
+/// A row's key, and its new JSON or its removal.
+pub(crate) type Change = (String, Option<Vec<u8>>);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unreadable {
@@ -101,8 +100,8 @@ impl<K: Ord + Clone + Display + FromStr, V: Clone + PartialEq + Serialize + Dese
     }
 }
 
-fn encode(record: impl Serialize) -> Box<RawValue> {
-    serde_json::value::to_raw_value(&Row { format: FORMAT, record }).expect("records have only text for keys")
+fn encode(record: impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(&Row { format: FORMAT, record }).expect("records have only text for keys")
 }
 
 #[derive(Debug, Clone, Default)]
@@ -119,11 +118,11 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn from_rows(rows: &Rows) -> Result<Self, Unreadable> {
+    pub(crate) fn from_rows(rows: &BTreeMap<String, impl AsRef<[u8]>>) -> Result<Self, Unreadable> {
         let mut state = Self::default();
         let mut damage = None;
         for (key, value) in rows {
-            let loaded = match serde_json::from_str::<Row<&RawValue>>(value.get()) {
+            let loaded = match serde_json::from_slice::<Row<&RawValue>>(value.as_ref()) {
                 Ok(row) if row.format > FORMAT => return Err(Unreadable::Newer(row.format)),
                 Ok(row) => state.load(key, row.record),
                 Err(error) => Err(error.to_string()),

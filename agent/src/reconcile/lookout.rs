@@ -75,7 +75,9 @@ impl Lookout {
                     Cue::Hint(Event::Function(address)) => {
                         hinted.get_or_insert_default().functions.insert(address);
                     }
-                    Cue::Hint(Event::Node(group)) => drop(hinted.get_or_insert_default().groups.insert(group)),
+                    Cue::Hint(Event::Node(group)) => {
+                        hinted.get_or_insert_default().groups.insert(group);
+                    }
                     Cue::Hint(Event::Network) => {
                         next_network = next_network.or(Some(now + AFTER_ADDRESS_CHANGE))
                     }

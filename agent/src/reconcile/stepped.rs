@@ -18,13 +18,13 @@ use super::owner::{Input, Owner};
 use crate::apply::{self, Files, Task, Trouble};
 use crate::config::{self, Config, Source};
 use crate::gate::{Command, Gate, Published, Snapshot, view};
-use crate::model::{Moment, PoolName, Rows, State, Uid};
+use crate::model::{Moment, PoolName, State, Uid};
 use crate::observe::{self, PulseTaker, Scope, Surveyor};
 use crate::plan::{Answer, Ask, Order, World};
 
 /// What has been committed.
 #[derive(Debug, Clone, Default)]
-pub struct Disk(Rows);
+pub struct Disk(std::collections::BTreeMap<String, Vec<u8>>);
 
 /// Stands in for a hook's process: it is given the argv and the variables.
 type Hooks = Box<dyn FnMut(&[String], &BTreeMap<String, String>) -> Result<(), String>>;

@@ -1,15 +1,18 @@
 //! All records as one JSON file, replaced in one step.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter, ErrorKind};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
-use crate::model::{FORMAT, Rows, Unreadable};
+use super::Rows;
+use crate::model::{FORMAT, Unreadable};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 pub(super) struct Copy<R> {
     format: u32,
     pub(super) sequence: u64,
@@ -39,12 +42,26 @@ pub(super) fn read<R: DeserializeOwned>(path: &Path) -> Option<Result<Copy<R>, U
     Some(if format > FORMAT { Err(Unreadable::Newer(format)) } else { copy.map_err(|error| damaged(&error)) })
 }
 
+pub(super) fn read_rows(path: &Path) -> Option<Result<Copy<Rows>, Unreadable>> {
+    Some(read(path)?.map(|copy: Copy<BTreeMap<String, Box<RawValue>>>| {
+        let records = copy.records.into_iter().map(|(key, value)| (key, value.get().into())).collect();
+        Copy { format: copy.format, sequence: copy.sequence, exact: copy.exact, records }
+    }))
+}
+
 pub(super) fn write(path: &Path, sequence: u64, exact: bool, records: &Rows) -> io::Result<()> {
     let (draft, folder) = (path.with_extension("new"), path.parent().unwrap_or(path));
     let write = || {
         std::fs::create_dir_all(folder)?;
         let mut file = BufWriter::with_capacity(1 << 16, File::create(&draft)?);
-        serde_json::to_writer(&mut file, &Copy { format: FORMAT, sequence, exact, records })?;
+        // The rows are JSON already, and serde would parse each again.
+        write!(file, r#"{{"format":{FORMAT},"sequence":{sequence},"exact":{exact},"records":{{"#)?;
+        for (index, (key, value)) in records.iter().enumerate() {
+            file.write_all(if index == 0 { b"" } else { b"," })?;
+            serde_json::to_writer(&mut file, key)?;
+            file.write_all(b":").and_then(|()| file.write_all(value))?;
+        }
+        file.write_all(b"}}")?;
         file.into_inner()?.sync_all()?;
         std::fs::rename(&draft, path)?;
         File::open(folder)?.sync_all()

@@ -6,9 +6,9 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use serde_json::value::RawValue;
+use sled::IVec;
 
-use crate::model::Rows;
+use super::Rows;
 
 const SEQUENCE: &str = "#sequence";
 /// Each start reads the whole log, so it is kept short.
@@ -60,7 +60,7 @@ impl Db {
                 let (key, value) = row?;
                 match str::from_utf8(&key).map_err(io::Error::other)? {
                     SEQUENCE => sequence = serde_json::from_slice(&value)?,
-                    key => drop(rows.insert(key.into(), serde_json::from_slice(&value)?)),
+                    key => drop(rows.insert(key.into(), value)),
                 }
             }
             Ok((Self { db: Some(db), log: File::open(folder.join("db"))? }, sequence, rows))
@@ -75,24 +75,20 @@ impl Db {
         // One batch would hold every replaced node until its end. Without its number, which comes
         // last, a database that is half filled counts as older than any copy.
         let tree = db.db.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        guarded(|| rows.iter().try_for_each(|(key, value)| Ok(tree.insert(key, value.get()).map(drop)?)))?;
-        db.write(sequence, std::iter::empty())?;
+        guarded(|| rows.iter().try_for_each(|(key, value)| Ok(tree.insert(key, value).map(drop)?)))?;
+        db.write(sequence, &[])?;
         for path in [&folder.join("conf"), folder, folder.parent().unwrap_or(folder)] {
             File::open(path)?.sync_all()?;
         }
         Ok(db)
     }
 
-    pub(super) fn write<'a>(
-        &self,
-        sequence: u64,
-        changes: impl Iterator<Item = (&'a String, Option<&'a RawValue>)>,
-    ) -> io::Result<()> {
+    pub(super) fn write(&self, sequence: u64, changes: &[(String, Option<IVec>)]) -> io::Result<()> {
         let mut batch = sled::Batch::default();
         batch.insert(SEQUENCE, sequence.to_string().as_bytes());
         for (key, value) in changes {
             match value {
-                Some(value) => batch.insert(key.as_bytes(), value.get().as_bytes()),
+                Some(value) => batch.insert(key.as_bytes(), value),
                 None => batch.remove(key.as_bytes()),
             }
         }

@@ -10,6 +10,7 @@ mod open;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -21,11 +22,14 @@ pub(crate) use db::{free_garbage, is_in_sled};
 pub(crate) use open::{Trust, read_only};
 use pcie_agent_api::service::chain;
 
-use crate::model::{Change, Problem, ProblemKind, Rows, State, Unreadable};
+use crate::model::{Change, Problem, ProblemKind, State, Unreadable};
 
 /// How far the copy may lag, for changes that the kubelet could tell of again.
 const COPY_LAG: Duration = Duration::from_millis(250);
 const DISK_RETRY: Duration = Duration::from_secs(5);
+
+/// Each record's JSON. sled's cache shares these bytes, so they are in memory once.
+type Rows = BTreeMap<String, sled::IVec>;
 
 /// Where in a commit the store is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -102,11 +106,9 @@ impl Store {
         }
         (self.on_commit)(CommitPoint::Before);
         self.sequence += 1;
-        let written = self
-            .db
-            .as_ref()
-            .map(|db| db.write(self.sequence, changes.iter().map(|(key, value)| (key, value.as_deref()))));
         let urgent = !changes.iter().all(State::is_recoverable);
+        let changes: Vec<_> = changes.into_iter().map(|(key, value)| (key, value.map(Into::into))).collect();
+        let written = self.db.as_ref().map(|db| db.write(self.sequence, &changes));
         for (key, value) in changes {
             match value {
                 Some(value) => self.rows.insert(key, value),
@@ -150,7 +152,7 @@ impl Store {
 
     fn write_copy(&mut self) {
         self.due = None;
-        let live = self.rows.iter().map(|(key, value)| (key.len() + value.get().len()) as u64).sum();
+        let live = self.rows.iter().map(|(key, value)| (key.len() + value.len()) as u64).sum();
         let written = match self.db.as_ref().filter(|db| !db.is_bloated(live)) {
             Some(_) => copy::write(&self.paths.copy(), self.sequence, false, &self.rows),
             None => self.rebuild(),

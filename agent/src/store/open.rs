@@ -1,9 +1,8 @@
 //! Finds the newest records that can be read, and says how far they can be trusted.
 
-use super::copy::Copy;
 use super::db::Db;
-use super::{CommitPoint, DISK_RETRY, Error, Lock, Paths, Store, copy};
-use crate::model::{Problem, ProblemKind, Rows, State, Unreadable};
+use super::{CommitPoint, DISK_RETRY, Error, Lock, Paths, Rows, Store, copy};
+use crate::model::{Problem, ProblemKind, State, Unreadable};
 use pcie_agent_api::service::chain;
 use std::path::Path;
 use std::time::Instant;
@@ -34,7 +33,7 @@ fn parse(sequence: u64, rows: Rows, exact: bool) -> Result<Found, Unreadable> {
 }
 
 fn read_copy(path: &Path) -> Source {
-    Some(copy::read(path)?.and_then(|copy: Copy<Rows>| parse(copy.sequence, copy.records, copy.exact)))
+    Some(copy::read_rows(path)?.and_then(|copy| parse(copy.sequence, copy.records, copy.exact)))
 }
 
 fn refuse_newer<T>(path: &Path, source: &Option<Result<T, Unreadable>>) -> Result<(), Error> {

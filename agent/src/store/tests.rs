@@ -74,8 +74,11 @@ fn every_format_opens_whole_from_sled_and_from_its_copy() {
         state.terms.iter().for_each(|(key, record)| again.terms.put(key.clone(), (**record).clone()));
         state.history.iter().for_each(|(key, record)| again.history.put(*key, (**record).clone()));
         let written: Rows =
-            again.drain_changes().into_iter().map(|(key, value)| (key, value.unwrap())).collect();
-        assert_eq!(serde_json::to_value(written).unwrap(), serde_json::to_value(&store.rows).unwrap());
+            again.drain_changes().into_iter().map(|(key, value)| (key, value.unwrap().into())).collect();
+        let parsed = |rows: &Rows| -> Vec<(String, serde_json::Value)> {
+            rows.iter().map(|(key, value)| (key.clone(), serde_json::from_slice(value).unwrap())).collect()
+        };
+        assert_eq!(parsed(&written), parsed(&store.rows));
     }
 }
 
@@ -88,6 +91,20 @@ fn p8_a_commit_that_the_copy_lacks_is_found_in_sled() {
     assert_ne!(last_tenure(&read_only(&paths(&home)).unwrap()), 41);
     let (_, state, trust) = open(&home).unwrap();
     assert_eq!((last_tenure(&state), trust), (41, Trust::Whole));
+}
+
+#[test]
+fn p8_commits_from_before_there_is_a_database_are_whole() {
+    let home = tempfile::tempdir().unwrap();
+    for until in [1, 2] {
+        let (mut store, mut state, trust) = open(&home).unwrap();
+        assert_eq!((state.history.len(), trust), (until - 1, Trust::Whole));
+        assert!(add_tenure(&mut store, &mut state, until as u64) && !paths(&home).db().exists());
+    }
+    open(&home).unwrap().0.tend();
+    std::fs::remove_file(paths(&home).copy()).unwrap();
+    let (_, state, trust) = open(&home).unwrap();
+    assert_eq!((last_tenure(&state), trust), (2, Trust::Whole));
 }
 
 #[test]
