@@ -4,8 +4,7 @@
 //! unbind, and holding the lock can fail the first open of a starting VM.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -106,45 +105,8 @@ impl Function {
     }
 }
 
-pub(crate) type Functions = BTreeMap<Address, Arc<Function>>;
-
 impl Root {
-    /// Every function. One in `known` is read again only if it was replaced or is `stale`.
-    pub fn scan(&self, known: &Functions, stale: impl Fn(&Function) -> bool) -> io::Result<Functions> {
-        let mut listed = BTreeMap::new();
-        for entry in std::fs::read_dir(self.join("sys/bus/pci/devices"))? {
-            let entry = entry?;
-            if let Some(address) = entry.file_name().to_str().and_then(|name| name.parse::<Address>().ok()) {
-                listed.insert(address, entry.ino());
-            }
-        }
-        // A PF lists its VFs, so it is out of date when any function has come or gone.
-        let same_set = listed.keys().eq(known.keys());
-        let iommufd = self.has_iommufd();
-        let mut found = Functions::new();
-        // A VF's address follows its PF's, so its index is known by the time that it is read.
-        let mut vfs = BTreeMap::new();
-        for (address, incarnation) in listed {
-            let before = known.get(&address).filter(|before| before.incarnation == incarnation);
-            // While VFs are being removed, the PF's list ends at the first that has gone.
-            let vf = vfs.get(&address).copied().or(before.and_then(|before| before.vf));
-            let current = |before: &&Arc<Function>| {
-                !stale(before) && before.vf == vf && (same_set || before.pf.is_none())
-            };
-            let function = before.filter(current).cloned().unwrap_or_else(|| {
-                let vf = vf.and_then(|vf: Vf| Some((vf, &**found.get(&vf.parent)?)));
-                let function = self.read(address, incarnation, vf, before.map(|f| &**f), iommufd);
-                before.filter(|before| ***before == function).cloned().unwrap_or_else(|| Arc::new(function))
-            });
-            for (index, vf) in (0..).zip(function.pf.iter().flat_map(|pf| &pf.vfs)) {
-                vfs.insert(*vf, Vf { parent: address, index });
-            }
-            found.insert(address, function);
-        }
-        Ok(found)
-    }
-
-    fn read(
+    pub(crate) fn read(
         &self,
         address: Address,
         incarnation: u64,

@@ -1,5 +1,6 @@
 //! The names of things, each parsed as people and tools write it.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -52,7 +53,7 @@ macro_rules! stored_as_text {
 stored_as_text!(Address, DeviceId, Driver, Mac);
 
 /// The address of a PCI function. Domains behind a VMD controller have five digits.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     pub domain: u32,
     pub bus: u8,
@@ -69,6 +70,26 @@ impl Address {
     /// The function that a sysfs path lies under.
     pub(crate) fn owning(path: &str) -> Option<Self> {
         path.rsplit('/').find_map(|part| part.parse().ok())
+    }
+}
+
+/// One comparison in place of four: most of a pass is looking addresses up.
+impl Ord for Address {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let key = |at: &Self| {
+            u64::from(at.domain) << 24
+                | u64::from(at.bus) << 16
+                | u64::from(at.device) << 8
+                | u64::from(at.function)
+        };
+        key(self).cmp(&key(other))
+    }
+}
+
+impl PartialOrd for Address {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -95,7 +116,15 @@ impl FromStr for Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+        // A start writes tens of thousands, and `write!` pads and escapes a piece at a time.
+        let Self { domain, bus, device, function } = *self;
+        if domain > 0xffff {
+            write!(f, "{:x}", domain >> 16)?;
+        }
+        let digits = |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+        let [.., high, low] = domain.to_be_bytes();
+        let [[a, b], [c, d], [e, g], [h, i], [_, j]] = [high, low, bus, device, function].map(digits);
+        f.write_str(str::from_utf8(&[a, b, c, d, b':', e, g, b':', h, i, b'.', j]).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -290,6 +319,12 @@ mod tests {
         ) {
             let address = Address { domain, bus, device, function };
             prop_assert_eq!(address.to_string().to_uppercase().parse(), Ok(address));
+            prop_assert_eq!(address.to_string(), format!("{domain:04x}:{bus:02x}:{device:02x}.{function}"));
+            let short = Address { domain: domain & 0xfff, ..address };
+            prop_assert_eq!(short.to_string(), format!("{:04x}:{bus:02x}:{device:02x}.{function}", short.domain));
+            let other = Address { domain: domain ^ u32::from(id.0 & 1), bus: mac[0], device: mac[1], function: mac[2] };
+            let parts = |at: Address| (at.domain, at.bus, at.device, at.function);
+            prop_assert_eq!(address.cmp(&other), parts(address).cmp(&parts(other)));
             let id = DeviceId { vendor: id.0, device: id.1 };
             prop_assert_eq!(format!("0x{:X} : 0X{:x}", id.vendor, id.device).parse(), Ok(id));
             prop_assert_eq!(Mac(mac).to_string().replace(':', "-").parse(), Ok(Mac(mac)));

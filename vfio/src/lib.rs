@@ -17,6 +17,7 @@ mod linux;
 mod op;
 mod process;
 mod root;
+mod scan;
 mod variant;
 
 pub use attached::Netdev;

@@ -3,7 +3,7 @@ use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{AtFlags, OFlag, open, openat, readlinkat};
+use nix::fcntl::{AtFlags, OFlag, open, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, faccessat};
 
@@ -88,8 +88,9 @@ impl Folder {
 
     /// The last part of a link's target.
     pub(crate) fn target<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
-        let target = readlinkat(self.0.as_fd(), name).ok()?;
-        Path::new(&target).file_name()?.to_str()?.parse().ok()
+        // nix would take 4 KiB for each, from an allocator that the threads of a scan share.
+        let target = rustix::fs::readlinkat(&self.0, name, Vec::new()).ok()?;
+        Path::new(target.to_str().ok()?).file_name()?.to_str()?.parse().ok()
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
