@@ -11,7 +11,7 @@ use pcie_vfio::{Kernel, Op};
 use crate::meter::{Samples, resident_mib};
 use crate::rig::{NULL, ONE_POOL, POOL, Process, Rig, VFS, VFS_PER_CARD, card, card_address};
 use crate::sandbox::Sandbox;
-use crate::table::Table;
+use crate::table::{Table, time};
 use crate::uevents;
 
 const P50_LIMIT: f64 = 1.6;
@@ -66,13 +66,18 @@ pub(crate) fn quiet_and_busy(sandbox: &Sandbox, table: &mut Table) -> Result<()>
         }
     };
     rows("", ours, 1.0);
-    rows(", during a resize", during_resize(&rig)?, 2.0);
+    let [resize, null_in_resize] = during_resize(&rig)?;
+    rows(", during a resize", resize, 2.0);
     rows(", during a disk write that hangs", during_disk_write(&rig)?, 2.0);
+    let (busy, quiet) = (null_in_resize.percentile(99), null.percentile(99));
+    let against = format!("{:.2} × its own when quiet", busy.div_duration_f64(quiet));
+    table.note("the null plugin's p99, during that resize", &time(busy), &against);
     Ok(())
 }
 
 /// The agent's write to `sriov_numvfs`, a FIFO, hangs while the VFs appear, each with its uevents.
-fn during_resize(rig: &Rig<'_>) -> Result<Samples> {
+/// Ours, then the null plugin's, which shows what the load alone costs.
+fn during_resize(rig: &Rig<'_>) -> Result<[Samples; 2]> {
     let index = VFS / usize::from(VFS_PER_CARD);
     let (address, kernel) = (card_address(index), &rig.kernel);
     uevents::forward(kernel)?;
@@ -86,9 +91,11 @@ fn during_resize(rig: &Rig<'_>) -> Result<Samples> {
     });
     let resize = Op::SetVfCount { pf: parsed(&address), count: VFS_PER_CARD };
     let samples = std::thread::scope(|scope| {
-        let (resizing, mut samples) = (scope.spawn(|| kernel.perform(&resize)), Samples::default());
+        let (resizing, mut samples) = (scope.spawn(|| kernel.perform(&resize)), <[Samples; 2]>::default());
         while !resizing.is_finished() {
-            samples.0.extend(allocate(rig, POOL, samples.0.len() % VFS, TURN)?);
+            for (samples, resource) in samples.iter_mut().zip([POOL, NULL]) {
+                samples.0.extend(allocate(rig, resource, samples.0.len() % VFS, TURN)?);
+            }
         }
         anyhow::Ok(samples)
     })?;

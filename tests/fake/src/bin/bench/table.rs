@@ -33,6 +33,11 @@ impl Table {
         println!("| {what} | {figure} | {against} | {target} | {} |", if met { "yes" } else { "**no**" });
     }
 
+    /// A figure that helps to read the others, and has no target.
+    pub(crate) fn note(&self, what: &str, figure: &str, against: &str) {
+        println!("| {what} | {figure} | {against} | | |");
+    }
+
     /// A time that may be up to `limit` times that of `floor`.
     pub(crate) fn ratio(&mut self, what: &str, figure: Duration, floor: (&str, Duration), limit: f64) {
         let ratio = figure.div_duration_f64(floor.1);
