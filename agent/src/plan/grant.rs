@@ -9,7 +9,8 @@ use crate::model::{Nodes, UnitRecord};
 
 const CONTAINER: &str = "/dev/vfio/vfio";
 const RDMA_CM: &str = "/dev/infiniband/rdma_cm";
-const VHOST: [(&str, &str); 2] = [("net-mount", "/dev/vhost-net"), ("tun-mount", "/dev/net/tun")];
+const VHOST_NET: &str = "/dev/vhost-net";
+const TUN: &str = "/dev/net/tun";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Grant {
@@ -96,8 +97,8 @@ impl Grant {
         let shared = [
             (CONTAINER, self.group.is_some()),
             ("/dev/iommu", !self.cdevs.is_empty()),
-            (VHOST[0].1, self.vhost),
-            (VHOST[1].1, self.vhost),
+            (VHOST_NET, self.vhost),
+            (TUN, self.vhost),
             (RDMA_CM, !self.rdma.is_empty()),
         ];
         let shared = shared
@@ -115,24 +116,24 @@ impl Grant {
 
     /// Its value in `PCIDEVICE_<NAME>_INFO`: compact, with the keys in order.
     pub(crate) fn info(&self) -> String {
-        let mut sections = BTreeMap::from([("generic", BTreeMap::from([("deviceID", self.id.to_string())]))]);
+        // Only the RDMA names are the kernel's text. The rest needs no escaping.
+        let mut info = format!(r#"{{"generic":{{"deviceID":"{}"}}"#, self.id);
+        if let Some(device) = self.rdma_device() {
+            let own = [("rdma_cm", RDMA_CM.into()), ("rdma_dev", device.into())];
+            let rdma: BTreeMap<_, _> = self.rdma_nodes().chain(own).collect();
+            info += &format!(r#","rdma":{}"#, serde_json::to_string(&rdma).expect("the keys are text"));
+        }
         let vfio = self
             .group
             .map(|group| (CONTAINER, group.node()))
             .or_else(|| Some(("/dev/iommu", self.cdevs.first()?.clone())));
         if let Some((mount, own)) = vfio {
-            sections.insert("vfio", BTreeMap::from([("mount", mount.into()), ("dev-mount", own)]));
+            info += &format!(r#","vfio":{{"dev-mount":"{own}","mount":"{mount}"}}"#);
         }
         if self.vhost {
-            sections.insert("vhost", VHOST.into_iter().map(|(key, path)| (key, path.into())).collect());
+            info += &format!(r#","vhost":{{"net-mount":"{VHOST_NET}","tun-mount":"{TUN}"}}"#);
         }
-        if let Some(device) = self.rdma_device() {
-            sections.insert(
-                "rdma",
-                self.rdma_nodes().chain([("rdma_cm", RDMA_CM.into()), ("rdma_dev", device.into())]).collect(),
-            );
-        }
-        serde_json::to_string(&sections).expect("the keys are text")
+        info + "}"
     }
 
     /// The body of its Multus device-info file.
@@ -140,7 +141,7 @@ impl Grant {
         let optional = [
             ("pf-pci-address", self.parent.map(|parent| parent.to_string())),
             ("rdma-device", self.rdma_device().map(String::from)),
-            ("vhost-net", self.vhost.then(|| VHOST[0].1.into())),
+            ("vhost-net", self.vhost.then(|| VHOST_NET.into())),
         ];
         let optional = optional.into_iter().filter_map(|(key, value)| Some((key, value?)));
         let pci: BTreeMap<_, _> = optional.chain([("pci-address", self.id.to_string())]).collect();

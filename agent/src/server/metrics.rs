@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicI64;
 
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tonic::Status;
 
@@ -18,7 +18,9 @@ pub(super) struct Latencies {
 
 impl Latencies {
     pub(super) fn new() -> Self {
-        let histogram = |first| Histogram::new(exponential_buckets(first, 4.0, 9));
+        // `exponential_buckets` would link libm, which is half a MiB when resident.
+        let histogram =
+            |first: f64| Histogram::new((0..9).map(move |step| first * f64::from(4_u32.pow(step))));
         Self { allocate: histogram(0.000_025), prepare: histogram(0.000_5) }
     }
 }
