@@ -13,7 +13,7 @@ const AFTER_ADDRESS_CHANGE: Duration = Duration::from_secs(2);
 
 /// Events closer than this are one storm, such as a PF's VFs appearing.
 const STORM_GAP: Duration = Duration::from_millis(50);
-const LONGEST_REST: Duration = Duration::from_millis(500);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 /// Spaces out the surveys that events cause: the first is at once, and each pause in a storm is
 /// twice the last.
@@ -31,8 +31,11 @@ impl Pace {
 }
 
 pub(super) enum Cue {
-    /// The owner waits for the facts, whether or not they have changed.
-    Asked(Scope),
+    /// The owner waits for the facts, whether or not they have changed, for all that it had
+    /// taken in by that moment.
+    Asked(Scope, Moment),
+    /// The same, and there is no hurry.
+    Wanted(Scope, Moment),
     Hint(Event),
     Watch(Vec<Address>),
 }
@@ -55,6 +58,7 @@ impl Lookout {
         let mut next_pulse = Instant::now();
         let (mut next_scan, mut next_network) = (Instant::now() + self.scan_interval(), None);
         let (mut hinted, mut pace) = (None::<Scope>, Pace { rest: Duration::ZERO, next: Instant::now() });
+        let mut wanted = None;
         loop {
             let wait = [next_network, hinted.as_ref().map(|_| pace.next)]
                 .into_iter()
@@ -65,12 +69,16 @@ impl Lookout {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (now, mut scope, mut asked) = (Instant::now(), None::<Scope>, false);
+            let (now, mut scope, mut asked) = (Instant::now(), None::<Scope>, None);
             for cue in first.into_iter().chain(cues.try_iter()) {
                 match cue {
-                    Cue::Asked(more) => {
-                        asked = true;
+                    Cue::Asked(more, at) => {
+                        asked = Some(at);
                         scope.get_or_insert_default().add(more);
+                    }
+                    Cue::Wanted(more, at) => {
+                        wanted = Some(at);
+                        hinted.get_or_insert_default().add(more);
                     }
                     Cue::Hint(Event::Function(address)) => {
                         hinted.get_or_insert_default().functions.insert(address);
@@ -91,46 +99,86 @@ impl Lookout {
             if next_network.take_if(|due| *due <= now).is_some() {
                 scope.get_or_insert_default();
             }
+            if let Some(hints) = hinted.take_if(|_| scope.is_some() || now >= pace.next) {
+                scope.get_or_insert_default().add(hints);
+                asked = asked.max(wanted.take());
+            }
             // The pulse goes with every survey that is asked for, since a job may have ended stuck.
-            if now >= next_pulse || asked {
+            if now >= next_pulse || asked.is_some() {
                 let pulse = Arc::new(self.pulse.take(&*self.kernel, &self.surveyor.facts, Moment::now()));
                 // A worker that was stuck has changed something on its way out.
                 if last_pulse.locks.keys().any(|address| !pulse.locks.contains_key(address)) {
-                    self.survey(&Scope::all(), false);
+                    self.survey(&Scope::all(), None);
                 }
                 next_pulse = now + Duration::from_millis(if pulse.locks.is_empty() { 2500 } else { 500 });
                 if std::mem::replace(&mut last_pulse, pulse.clone()) != pulse {
                     let _ = self.owner.send(Input::Pulse(pulse));
                 }
             }
-            if let Some(hints) = hinted.take_if(|_| scope.is_some() || now >= pace.next) {
-                scope.get_or_insert_default().add(hints);
-            }
             if let Some(scope) = scope {
                 self.survey(&scope, asked);
                 pace.surveyed(now, Instant::now());
             }
-            if asked {
-                // When many jobs end one after another, this leaves half of the time to the rest.
-                std::thread::sleep(now.elapsed().min(Duration::from_millis(200)));
-            }
         }
     }
 
-    fn survey(&mut self, scope: &Scope, asked: bool) {
-        let began = Moment::now();
-        if self.surveyor.survey(scope) || asked {
-            let _ = self.owner.send(Input::Facts(
-                self.surveyor.facts.clone(),
-                if asked { began } else { Moment::default() },
-            ));
+    /// The facts are dated by the request and not by the clock: a job that has ended since is not
+    /// in the scope.
+    fn survey(&mut self, scope: &Scope, asked: Option<Moment>) {
+        if self.surveyor.survey(scope) || asked.is_some() {
+            let _ = self.owner.send(Input::Facts(self.surveyor.facts.clone(), asked.unwrap_or_default()));
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io;
+    use std::sync::mpsc::channel;
+
+    use pcie_vfio::{Handle, Network, Op, OpError, Reply, Root};
+
     use super::*;
+
+    struct Bare(Root);
+
+    impl Kernel for Bare {
+        fn root(&self) -> &Root {
+            &self.0
+        }
+
+        fn perform(&self, op: &Op) -> Result<Reply, OpError> {
+            panic!("a survey must not {op}")
+        }
+
+        fn network(&self) -> io::Result<Network> {
+            Ok(Network::new())
+        }
+
+        fn handles(&self) -> io::Result<Vec<Handle>> {
+            Ok(Vec::new())
+        }
+
+        fn watch(&self, _: Box<dyn Fn(Event) + Send>) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn facts_answer_for_no_more_than_was_asked() {
+        let root = tempfile::tempdir().unwrap();
+        let kernel: Arc<dyn Kernel> = Arc::new(Bare(Root::new(root.path())));
+        let ((owner, inputs), (cues, cued)) = (channel(), channel());
+        let surveyor = Surveyor::new(kernel.clone());
+        let lookout = Lookout { kernel, surveyor, pulse: PulseTaker::default(), owner };
+        std::thread::spawn(move || lookout.run(&cued, Arc::default()));
+        for cue in [Cue::Asked, Cue::Wanted, Cue::Wanted] {
+            let asked = Moment::now();
+            cues.send(cue(Scope::default(), asked)).unwrap();
+            let input = inputs.recv_timeout(Duration::from_secs(60)).unwrap();
+            assert!(matches!(input, Input::Facts(_, dated) if dated == asked));
+        }
+    }
 
     #[test]
     fn pauses_grow_in_a_storm_and_are_short_again_after_it() {
@@ -141,6 +189,6 @@ mod tests {
             pace.surveyed(began, began + work);
             (pace.next - began - work).as_millis()
         });
-        assert_eq!(rests, [10, 20, 40, 80, 160, 320, 500, 500, 10]);
+        assert_eq!(rests, [10, 20, 40, 80, 160, 320, 640, 1000, 10]);
     }
 }

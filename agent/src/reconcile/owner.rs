@@ -13,7 +13,8 @@ use crate::gate::{Command, Published, Reply, Snapshot};
 use crate::model::{Facts, Moment, Presence, Pulse};
 use crate::observe::Scope;
 use crate::plan::{
-    self, Answer, Ask, Denial, Depth, Done, Fault, JobId, Mark, Outcome, Outlook, Request, Ticket, World,
+    self, Answer, Ask, Denial, Depth, Done, Fault, JobId, Mark, Outcome, Outlook, Request, Ticket, Work,
+    World,
 };
 
 /// How long a whole pass may be put off while containers start.
@@ -21,7 +22,7 @@ const WHOLE_PASS_LAG: Duration = Duration::from_millis(20);
 
 pub(super) enum Input {
     Command(Command),
-    /// As of that moment or later.
+    /// They cover all that was asked for until that moment.
     Facts(Arc<Facts>, Moment),
     Pulse(Arc<Pulse>),
     Presences(Vec<(Address, Depth, Presence)>),
@@ -34,6 +35,8 @@ pub(super) struct Effects {
     pub(super) batch: Batch,
     pub(super) asks: Vec<Ask>,
     pub(super) survey: Option<Scope>,
+    /// More jobs are about to end, and one survey can serve them all.
+    pub(super) survey_can_wait: bool,
     pub(super) watch: Option<Vec<Address>>,
 }
 
@@ -116,12 +119,17 @@ impl Owner {
         match input {
             Input::Command(command) => return self.obey(command),
             Input::Presences(presences) => {
+                // Most units have nobody at them, and share one record of that.
+                let mut last = Arc::<Presence>::default();
                 for (id, depth, presence) in presences {
                     if presence.changed || (!presence.open && self.world.facts_show_open(id)) {
                         let unit = self.world.state.units.get(&id).cloned();
                         self.survey().functions.extend(unit.iter().flat_map(|unit| unit.addresses()));
                     }
-                    self.world.see(id, depth, presence);
+                    if *last != presence {
+                        last = Arc::new(presence);
+                    }
+                    self.world.see(id, depth, last.clone());
                     self.news_of(id);
                 }
                 return;
@@ -263,6 +271,7 @@ impl Owner {
         plan.answers.drain(..).for_each(|(ticket, answer)| self.answer(ticket, answer));
 
         let mut effects = std::mem::take(&mut self.effects);
+        effects.survey_can_wait = effects.survey.is_some() && self.amid_many_moves();
         effects.asks = plan.asks;
         effects.batch.orders = plan.orders;
         effects.batch.changes = self.world.state.drain_changes();
@@ -273,6 +282,16 @@ impl Owner {
             if stored { effects.batch.snapshots.push((reply, snapshot)) } else { drop(reply.send(snapshot)) }
         }
         effects
+    }
+
+    fn amid_many_moves(&self) -> bool {
+        let moves = self
+            .world
+            .jobs
+            .values()
+            .filter(|order| matches!(order.work, Work::Take { .. } | Work::GiveBack(_)));
+        moves.count() > self.deferred.len()
+            && self.deferred.iter().all(|(_, deferred)| matches!(deferred, Deferred::Job(_, Ok(_))))
     }
 
     fn whole(&mut self) -> plan::Plan {

@@ -118,7 +118,8 @@ fn own(mut owner: Owner, inbox: &Receiver<Input>, gate: &Gate, outlets: &Outlets
     // The first pass takes no input, so that every command finds a layout.
     let mut inputs = Vec::new();
     loop {
-        owner.set_clock(Moment::now(), wall());
+        let now = Moment::now();
+        owner.set_clock(now, wall());
         owner.take_marks(gate.new_marks());
         inputs.drain(..).for_each(|input| owner.take(input));
         let effects = owner.turn();
@@ -131,7 +132,9 @@ fn own(mut owner: Owner, inbox: &Receiver<Input>, gate: &Gate, outlets: &Outlets
         for (outlet, asks) in [(&outlets.glances, glances), (&outlets.searches, searches)] {
             let _ = (!asks.is_empty()).then(|| outlet.send(asks));
         }
-        let cues = effects.watch.map(Cue::Watch).into_iter().chain(effects.survey.map(Cue::Asked));
+        let cue = if effects.survey_can_wait { Cue::Wanted } else { Cue::Asked };
+        let survey = effects.survey.map(|scope| cue(scope, now));
+        let cues = effects.watch.map(Cue::Watch).into_iter().chain(survey);
         cues.for_each(|cue| drop(outlets.cues.send(cue)));
         match inbox.recv_timeout(owner.due().map_or(Duration::MAX, |due| due.since(Moment::now()))) {
             Err(RecvTimeoutError::Disconnected) => return,

@@ -25,7 +25,10 @@ pub(crate) fn foresee(mut world: World, looks: &dyn Looks) -> Snapshot {
         }
         let presences = looks.presences(&plan.asks, Moment::now());
         world.now = Moment::now();
-        plan.asks.iter().zip(presences).for_each(|(ask, presence)| world.see(ask.id, ask.depth, presence));
+        plan.asks
+            .iter()
+            .zip(presences)
+            .for_each(|(ask, presence)| world.see(ask.id, ask.depth, presence.into()));
         refused.into_iter().for_each(|(job, fault)| drop(world.finish(job, Err(fault))));
     }
     let outlook = Arc::new(plan::advance(&mut world).outlook);

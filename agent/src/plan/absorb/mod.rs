@@ -163,7 +163,7 @@ impl World {
         }
     }
 
-    pub(crate) fn see(&mut self, id: Address, depth: Depth, presence: Presence) {
+    pub(crate) fn see(&mut self, id: Address, depth: Depth, presence: Arc<Presence>) {
         let (now, wall, busy) = (self.now, self.wall, self.busy.contains_key(&id));
         let (Some(unit), Some(live)) = (self.state.units.get(&id).cloned(), self.units.get_mut(&id)) else {
             return;
@@ -189,7 +189,7 @@ impl World {
             unit.lease.as_ref().is_some_and(|lease| !lease.started && opened_by(&presence, &lease.tenant));
         let used = !strangers.is_empty() || (presence.open && tenant.is_none());
         live.strangers.clone_from(&strangers);
-        live.seen = Some(Sight { presence: Arc::new(presence), depth, arrived: now });
+        live.seen = Some(Sight { presence, depth, arrived: now });
 
         for (process, _) in strangers.iter().filter(|stranger| !before.contains(stranger)) {
             self.tell(EventKind::Opened, id, format!("{process} has opened {id}"));
