@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::worker::Worker;
 use super::{Helpers, Task, Trouble};
-use crate::plan::{Done, Fault, Order, Work};
+use crate::plan::{Done, Fault, Idle, Order, Work};
 
 const USUAL_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -17,6 +17,8 @@ type Finished = dyn Fn(&Order, Result<Done, Fault>) + Send + Sync;
 pub(crate) struct Lanes {
     setup: Arc<Lane>,
     leases: Arc<Lane>,
+    /// VFs with no driver to let go of them bind in less time than a worker takes to start.
+    new_vfs: Arc<Lane>,
 }
 
 struct Lane {
@@ -37,12 +39,16 @@ impl Lanes {
             let queue = Mutex::new((VecDeque::new(), width));
             Arc::new(Lane { queue, helpers: helpers.clone(), finished: finished.clone(), deadline })
         };
-        Self { setup: lane(8), leases: lane(32) }
+        Self { setup: lane(8), leases: lane(32), new_vfs: lane(2) }
     }
 
     pub(crate) fn start(&self, order: Arc<Order>) {
-        let lane =
-            if matches!(order.work, Work::Reset(_) | Work::Hook(..)) { &self.leases } else { &self.setup };
+        let new_vf = |idle: &Idle| idle.function.vf.is_some() && idle.function.driver.is_none();
+        let lane = match order.work {
+            Work::Reset(_) | Work::Hook(..) => &self.leases,
+            Work::Take { .. } if order.idle.iter().all(new_vf) => &self.new_vfs,
+            _ => &self.setup,
+        };
         let (waiting, spare) = &mut *lane.queue.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.push_back(order);
         if *spare > 0 {
