@@ -80,7 +80,8 @@ mod tests {
             vf_index: Some(0),
         };
         let path = vec!["pci0000:00".into(), "0000:00:02.0".into()];
-        let unit = Unit { id: "0000:01:10.0".into(), path, attributes: Some(own), ..Unit::default() };
+        let unit =
+            Unit { id: "0000:01:10.0".into(), path, attributes: Some(Box::new(own)), ..Unit::default() };
         let pool = Pool { name: "example.com/vf".into(), ..Pool::default() };
         let expected = json!({
             "resource.kubernetes.io/pciBusID": {"string": "0000:01:10.0"},

@@ -44,13 +44,15 @@ fn unit(pool: &PoolOffer, unit: &UnitOffer) -> api::Unit {
         path: above.chain(unit.vf.map(|vf| vf.parent.to_string())).collect(),
         nodes: grant.iter().flat_map(|grant| grant.nodes()).map(|node| node.path).collect(),
         info: grant.map_or_else(|| if paths { "{}" } else { "" }.into(), |grant| grant.info()),
-        attributes: (pool.serve == Serve::Dra).then(|| api::Attributes {
-            vendor: format!("{:04x}", id.vendor),
-            device: format!("{:04x}", id.device),
-            class: class.to_string(),
-            serial: unit.serial.clone(),
-            parent: unit.vf.map(|vf| vf.parent.to_string()),
-            vf_index: unit.vf.map(|vf| vf.index.into()),
+        attributes: (pool.serve == Serve::Dra).then(|| {
+            Box::new(api::Attributes {
+                vendor: format!("{:04x}", id.vendor),
+                device: format!("{:04x}", id.device),
+                class: class.to_string(),
+                serial: unit.serial.clone(),
+                parent: unit.vf.map(|vf| vf.parent.to_string()),
+                vf_index: unit.vf.map(|vf| vf.index.into()),
+            })
         }),
     }
 }
