@@ -50,8 +50,10 @@ soak: deps lab-rpm
 demo: deps lab-rpm
 	$(LAB) demo
 
+# Built apart, so that none of the features that the tests need reach the shipped binaries.
 bench: release
-	cargo run --locked --release -p pcie-fake --bin bench -- $(ONLY)
+	cargo build --locked --release -p pcie-fake --bin bench --bin null-plugin
+	"$(TARGET)/release/bench" $(ONLY)
 	$(if $(ONLY),,$(MAKE) lab PROFILE=release ONLY=bench_)
 
 rpm: release

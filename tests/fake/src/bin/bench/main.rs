@@ -12,8 +12,7 @@ mod start;
 mod table;
 mod uevents;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -42,8 +41,6 @@ fn main() -> Result<()> {
     let programs = PathBuf::from(std::env::current_exe()?.parent().context("a folder")?);
     let Some(sandbox) = Sandbox::inside(&programs)? else {
         ensure!(!cfg!(debug_assertions), "figures come from a release build: run `make bench`");
-        build(&["-p", "pcie-fake", "--bin", "null-plugin"])?;
-        build(&["-p", "pcie-agent", "-p", "pcie-shim", "-p", "agentctl", "-p", "pcie-dra"])?;
         return sandbox::enter(&programs, &chosen);
     };
     let mut table = Table::begin()?;
@@ -53,13 +50,5 @@ fn main() -> Result<()> {
         }
     }
     table.end();
-    Ok(())
-}
-
-/// Apart from this crate, so that none of its features reach the shipped binaries.
-fn build(targets: &[&str]) -> Result<()> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR"))).args(["build", "--release", "--locked"]);
-    ensure!(cargo.args(targets).status()?.success(), "cannot build {targets:?}");
     Ok(())
 }

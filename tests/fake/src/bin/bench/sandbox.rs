@@ -57,6 +57,9 @@ impl Sandbox {
         }
         ["shm", "vfio"].iter().try_for_each(|folder| fs::create_dir(dev.join(folder)))?;
         mount(&["--rbind"], &dev, "/dev")?;
+        // The package makes this group. A search for a missing one would load every NSS module.
+        fs::write(scratch.join("group"), "pcie-agent:x:0:\n")?;
+        mount(&["--bind"], scratch.join("group"), "/etc/group")?;
         let hidden = ["/sys", "/run", "/var/lib", "/var/log", "/etc/udev"];
         hidden.into_iter().filter(|folder| Path::new(folder).is_dir()).try_for_each(cover)?;
         Ok(Some(Self { programs: programs.to_owned(), scratch, shown: Cell::new(false) }))
