@@ -1,9 +1,11 @@
 //! Runs orders side by side. Threads and their workers exist only while there is work.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
+
+use pcie_vfio::Address;
 
 use super::worker::Worker;
 use super::{Helpers, Task, Trouble};
@@ -13,12 +15,41 @@ const USUAL_DEADLINE: Duration = Duration::from_secs(30);
 
 type Finished = dyn Fn(&Order, Result<Done, Fault>) + Send + Sync;
 
-/// Containers wait for resets and hooks, so those never queue behind changes of the config.
+/// Which orders queue behind each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Setup,
+    /// Containers wait for resets and hooks, so those never queue behind changes of the config.
+    Leases,
+    /// VFs with no driver bind in less time than a worker takes to start. Each PF has its own lane,
+    /// so that a card that hangs holds up no other.
+    NewVfs(Address),
+}
+
+impl Kind {
+    fn of(order: &Order) -> Self {
+        let new_vf = |idle: &Idle| idle.function.vf.filter(|_| idle.function.driver.is_none());
+        match (&order.work, &order.idle[..]) {
+            (Work::Reset(_) | Work::Hook(..), _) => Self::Leases,
+            (Work::Take { .. }, [only]) => new_vf(only).map_or(Self::Setup, |vf| Self::NewVfs(vf.parent)),
+            _ => Self::Setup,
+        }
+    }
+
+    fn threads(self) -> usize {
+        match self {
+            Self::Setup => 8,
+            Self::Leases => 32,
+            Self::NewVfs(_) => 2,
+        }
+    }
+}
+
 pub(crate) struct Lanes {
-    setup: Arc<Lane>,
-    leases: Arc<Lane>,
-    /// VFs with no driver to let go of them bind in less time than a worker takes to start.
-    new_vfs: Arc<Lane>,
+    lanes: BTreeMap<Kind, Arc<Lane>>,
+    helpers: Arc<dyn Helpers>,
+    finished: Arc<Finished>,
+    deadline: Duration,
 }
 
 struct Lane {
@@ -35,20 +66,15 @@ impl Lanes {
         let deadline =
             std::env::var("PCIE_OP_TIMEOUT").ok().and_then(|text| humantime::parse_duration(&text).ok());
         let deadline = deadline.filter(|deadline| !deadline.is_zero()).unwrap_or(USUAL_DEADLINE);
-        let lane = |width| {
-            let queue = Mutex::new((VecDeque::new(), width));
-            Arc::new(Lane { queue, helpers: helpers.clone(), finished: finished.clone(), deadline })
-        };
-        Self { setup: lane(8), leases: lane(32), new_vfs: lane(2) }
+        Self { lanes: BTreeMap::new(), helpers, finished, deadline }
     }
 
-    pub(crate) fn start(&self, order: Arc<Order>) {
-        let new_vf = |idle: &Idle| idle.function.vf.is_some() && idle.function.driver.is_none();
-        let lane = match order.work {
-            Work::Reset(_) | Work::Hook(..) => &self.leases,
-            Work::Take { .. } if order.idle.iter().all(new_vf) => &self.new_vfs,
-            _ => &self.setup,
-        };
+    pub(crate) fn start(&mut self, order: Arc<Order>) {
+        let lane = self.lanes.entry(Kind::of(&order)).or_insert_with_key(|kind| {
+            let (helpers, finished) = (self.helpers.clone(), self.finished.clone());
+            let queue = Mutex::new((VecDeque::new(), kind.threads()));
+            Arc::new(Lane { queue, helpers, finished, deadline: self.deadline })
+        });
         let (waiting, spare) = &mut *lane.queue.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.push_back(order);
         if *spare > 0 {

@@ -1,5 +1,6 @@
 //! P8: ops that never return.
 
+use nix::sys::signal::Signal;
 use pcie_fake::{Device, Fault, Trap, parsed, subject, wait_until};
 use pcie_vfio::Op;
 
@@ -71,6 +72,22 @@ fn unrelated_devices_are_worked_on_in_parallel() {
         drop(trap);
     });
     assert_eq!(node.units(POOL), [A, B, C]);
+}
+
+#[test]
+fn p8_a_card_whose_vfs_hang_holds_up_no_other_cards_vfs() {
+    let node = Node::new([A, B].map(|pf| Device::accelerator(pf).with_sriov(4)), "").with_agent();
+    let of_a = |op: &Op| matches!(op, Op::Bind { address, .. } if address.bus == 3);
+    let trap = node.kernel.trap_op(Fault::Block, of_a);
+    let first = sriov(4) + &vf_pool();
+    let second = sriov(4).replace(A, B) + &named_pool(OTHER, &format!("parent = \"{B}\""));
+    node.configure(&first);
+    node.agent.as_ref().unwrap().signal(Signal::SIGHUP);
+    wait_until("two binds to hang", || trap.hits() >= 2);
+    node.configure(&(first + &second));
+    node.agent.as_ref().unwrap().signal(Signal::SIGHUP);
+    wait_until("the other card's VFs", || node.units(OTHER).len() == 4);
+    assert_eq!((trap.hits(), node.units(POOL).len()), (2, 0));
 }
 
 #[test]
