@@ -291,6 +291,7 @@ impl Owner {
             .values()
             .filter(|order| matches!(order.work, Work::Take { .. } | Work::GiveBack(_)));
         moves.count() > self.deferred.len()
+            && self.world.requests.is_empty()
             && self.deferred.iter().all(|(_, deferred)| matches!(deferred, Deferred::Job(_, Ok(_))))
     }
 

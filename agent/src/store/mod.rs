@@ -126,6 +126,10 @@ impl Store {
             }
             Some(Err(error)) => self.fall_back(&error),
             None if self.disk_error.is_some() => self.write_fallback(),
+            // Older records must not outlast this commit: with the copy damaged, they would pass for whole.
+            None if self.paths.db().exists() || self.paths.fallback.exists() => {
+                self.rebuild().map(|()| true).unwrap_or_else(|error| self.fall_back(&error))
+            }
             // Filling a new database takes ten times as long, so that waits for `tend`.
             None => {
                 let soon = Instant::now() + COPY_LAG;

@@ -108,6 +108,19 @@ fn p8_commits_from_before_there_is_a_database_are_whole() {
 }
 
 #[test]
+fn p8_a_database_that_is_behind_an_exact_copy_does_not_outlast_a_commit() {
+    let home = fixture(1);
+    let (store, ..) = open(&home).unwrap();
+    copy::write(&paths(&home).copy(), store.sequence + 1, true, &store.rows).unwrap();
+    drop(store);
+    let (mut store, mut state, _) = open(&home).unwrap();
+    assert!(add_tenure(&mut store, &mut state, 41));
+    drop(store);
+    std::fs::write(paths(&home).copy(), "{").unwrap();
+    assert_eq!(last_tenure(&open(&home).unwrap().1), 41);
+}
+
+#[test]
 fn p8_damage_is_never_taken_for_an_empty_store() {
     let home = fixture(1);
     drop(open(&home).unwrap());

@@ -154,8 +154,11 @@ fn p8_a_corrupt_database_is_rebuilt_from_the_copy() {
 fn p8_a_deleted_database_is_rebuilt_with_its_undo_records() {
     let node = survives(|node| fs::remove_dir_all(state(node, "sled")).unwrap());
     assert_rebuilt(&node);
-    let pending = node.reload("").pending;
-    assert_mentions(&format!("{pending:?}"), &["default/holder", "default/next"]);
+    // A pod's name comes with the report after its start.
+    wait_until("a change that waits for both pods", || {
+        let pending = format!("{:?}", node.reload("").pending);
+        pending.contains("default/holder") && pending.contains("default/next")
+    });
     assert_mentions(&format!("{:?}", node.device(A).found_on), &["accel"]);
 }
 
