@@ -194,7 +194,10 @@ impl Pass<'_> {
             }
             (Next::Start, Some(request)) => {
                 if unit.lease.is_none() {
-                    self.world.begin_lease(id, request.pool.as_str(), &request.tenant, false);
+                    // A container can restart before the first report.
+                    let found = self.world.live(id).found_with.take();
+                    let adopted = unit.inherited && found.as_ref() == Some(&request.tenant.uid);
+                    self.world.begin_lease(id, request.pool.as_str(), &request.tenant, adopted);
                 }
                 self.world.edit_lease(id, |lease| {
                     (lease.started, lease.resource) = (true, request.pool.to_string())

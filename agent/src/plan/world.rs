@@ -11,7 +11,7 @@ use super::{Depth, Errand, JobId, Order};
 use crate::config::Config;
 use crate::model::{
     Action, Event, EventKind, Facts, Home, Moment, PoolName, Presence, Problem, Process, Pulse, Serve, State,
-    Tenant, Terms, UnitRecord,
+    Tenant, Terms, Uid, UnitRecord,
 };
 
 #[derive(Clone)]
@@ -118,6 +118,8 @@ pub(crate) struct Request {
 pub(crate) struct Live {
     /// The processes outside its lease that have it open, and since when.
     pub(crate) strangers: Vec<(Process, u64)>,
+    /// The pod that was last seen alone at it, before any report had said whose it is.
+    pub(super) found_with: Option<Uid>,
     pub(super) mark: Option<Mark>,
     /// A report that began before this knows nothing of its present lease.
     pub(super) changed: Moment,

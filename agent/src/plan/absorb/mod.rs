@@ -188,6 +188,10 @@ impl World {
         let self_started =
             unit.lease.as_ref().is_some_and(|lease| !lease.started && opened_by(&presence, &lease.tenant));
         let used = !strangers.is_empty() || (presence.open && tenant.is_none());
+        if let Some((first, _)) = strangers.first().filter(|_| unit.inherited) {
+            let alone = strangers.iter().all(|(process, _)| process.pod == first.pod);
+            live.found_with = first.pod.clone().filter(|_| alone);
+        }
         live.strangers.clone_from(&strangers);
         live.seen = Some(Sight { presence, depth, arrived: now });
 

@@ -173,6 +173,22 @@ fn p8_with_no_state_at_all_holders_are_found_again() {
 }
 
 #[test]
+fn p3_a_pod_that_was_seen_at_its_unit_is_adopted_even_before_any_report() {
+    for (asking, resets) in [(1, 0), (2, 1)] {
+        let mut node = Node::new([Device::accelerator(A)], &accelerators()).with_agent();
+        let pid = node.kernel.spawn_in_pod(&uid(1));
+        node.kill_agent();
+        node.kernel.open_group(pid, node.kernel.group(A)).unwrap();
+        fs::remove_dir_all(state(&node, "")).unwrap();
+        node.start_agent();
+        wait_until("the holder to be known", || node.lessee(A) == Some(uid(1)));
+        node.kernel.exit(pid);
+        node.prepare(asking, &[A]).unwrap();
+        assert_eq!(node.kernel.resets(A), resets, "pod {asking}");
+    }
+}
+
+#[test]
 fn state_from_a_newer_format_is_refused_untouched() {
     let mut node = Node::new([Device::accelerator(A)], &accelerators()).with_agent();
     node.kill_agent();
