@@ -106,6 +106,13 @@ impl Lock {
     pub(crate) const FOLDER: &str = "run/pcie-agent/locks";
 }
 
+/// The functions whose vitals are polled, each list in order.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Watched {
+    pub(crate) vfs: Vec<Address>,
+    pub(crate) others: Vec<Address>,
+}
+
 /// Who is at a unit.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Presence {

@@ -7,7 +7,7 @@ mod records;
 mod state;
 mod terms;
 
-pub(crate) use facts::{Facts, HostUse, Labels, Lock, NetdevPlace, Presence, Process, Pulse};
+pub(crate) use facts::{Facts, HostUse, Labels, Lock, NetdevPlace, Presence, Process, Pulse, Watched};
 pub(crate) use names::{BootId, Moment, Origin, PoolName, Uid, digest, list, printable};
 pub(crate) use notice::{Action, Event, EventKind, Problem, ProblemKind, Step};
 pub(crate) use records::{

@@ -122,7 +122,7 @@ pub(crate) struct FunctionRecord {
     #[serde(default, skip_serializing_if = "unset")]
     pub(crate) quarantine: Option<String>,
     #[serde(default, skip_serializing_if = "unset")]
-    pub(crate) configured: Option<Configured>,
+    pub(crate) configured: Option<Box<Configured>>,
 }
 
 impl FunctionRecord {

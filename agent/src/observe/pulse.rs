@@ -1,19 +1,19 @@
 //! What raises no event, and so is polled: errors, dead devices, carriers and stuck workers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, TryLockError};
 
 use pcie_vfio::{Address, Function, Kernel};
 
 use super::presence::Searches;
-use crate::model::{Facts, Lock, Moment, Pulse, list};
+use crate::model::{Facts, Lock, Moment, Pulse, Watched, list};
 
 /// VFs fail with their PF far more often than alone, so they take turns.
 const VFS_PER_PULSE: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct PulseTaker {
-    pub(crate) watched: Vec<Address>,
+    pub(crate) watched: Watched,
     last: Pulse,
     turn: usize,
 }
@@ -30,10 +30,9 @@ impl PulseTaker {
             true => self.last.vitals.get(&function.address).copied().unwrap_or_default(),
             false => root.vitals(function),
         };
-        let watched = self.watched.iter().filter_map(|address| facts.functions.get(address));
-        let (vfs, others): (Vec<_>, Vec<_>) = watched.partition(|function| function.vf.is_some());
+        let (Watched { vfs, others }, present) = (&self.watched, |address| facts.functions.get(address));
         let mut pulse = Pulse { locks: locks(kernel, facts, now), ..Pulse::default() };
-        for function in others {
+        for function in others.iter().filter_map(present) {
             pulse.vitals.insert(function.address, vitals_of(function));
             let interfaces = facts.labels.get(&function.address).map_or(&[][..], |labels| &labels.interfaces);
             if !interfaces.is_empty() && !interfaces.iter().any(|name| root.has_carrier(name)) {
@@ -42,10 +41,10 @@ impl PulseTaker {
         }
         let in_turn =
             vfs.iter().cycle().skip(self.turn % vfs.len().max(1)).take(VFS_PER_PULSE.min(vfs.len()));
-        let ailing = vfs.iter().filter(|vf| self.last.vitals.contains_key(&vf.address));
-        for (address, vf) in in_turn.chain(ailing).map(|vf| (vf.address, vf)).collect::<BTreeMap<_, _>>() {
+        let ailing = self.last.vitals.keys().filter(|address| vfs.binary_search(address).is_ok());
+        for vf in in_turn.chain(ailing).collect::<BTreeSet<_>>().into_iter().filter_map(present) {
             let vitals = vitals_of(vf);
-            pulse.vitals.extend((vitals != pcie_vfio::Vitals::default()).then_some((address, vitals)));
+            pulse.vitals.extend((vitals != pcie_vfio::Vitals::default()).then_some((vf.address, vitals)));
         }
         self.turn = self.turn.wrapping_add(VFS_PER_PULSE);
         self.last = pulse.clone();

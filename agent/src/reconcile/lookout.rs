@@ -1,9 +1,9 @@
 //! The thread that keeps the facts and the pulse up to date.
 
 use super::owner::Input;
-use crate::model::{Moment, Pulse};
+use crate::model::{Moment, Pulse, Watched};
 use crate::observe::{PulseTaker, Scope, Surveyor};
-use pcie_vfio::{Address, Event, Kernel};
+use pcie_vfio::{Event, Kernel};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ pub(super) enum Cue {
     /// The same, and there is no hurry.
     Wanted(Scope, Moment),
     Hint(Event),
-    Watch(Vec<Address>),
+    Watch(Watched),
 }
 
 pub(super) struct Lookout {

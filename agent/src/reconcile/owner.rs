@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::batch::{Batch, Purpose, Waiter};
 use crate::config::{self, Config};
 use crate::gate::{Command, Published, Reply, Snapshot};
-use crate::model::{Facts, Moment, Presence, Pulse};
+use crate::model::{Facts, Moment, Presence, Pulse, Watched};
 use crate::observe::Scope;
 use crate::plan::{
     self, Answer, Ask, Denial, Depth, Done, Fault, JobId, Mark, Outcome, Outlook, Request, Ticket, Work,
@@ -37,7 +37,7 @@ pub(super) struct Effects {
     pub(super) survey: Option<Scope>,
     /// More jobs are about to end, and one survey can serve them all.
     pub(super) survey_can_wait: bool,
-    pub(super) watch: Option<Vec<Address>>,
+    pub(super) watch: Option<Watched>,
 }
 
 /// What cannot be taken in until the facts are from after it.
@@ -51,7 +51,7 @@ pub(super) struct Owner {
     world: World,
     outlook: Arc<Outlook>,
     published: Published,
-    watched: Vec<Address>,
+    watched: Watched,
     waiters: BTreeMap<Ticket, Waiter>,
     next_ticket: u64,
     deferred: Vec<(Moment, Deferred)>,
@@ -71,7 +71,7 @@ impl Owner {
             world,
             outlook: Arc::default(),
             published: Published::default(),
-            watched: Vec::new(),
+            watched: Watched::default(),
             waiters: BTreeMap::new(),
             next_ticket: 0,
             deferred: Vec::new(),

@@ -8,7 +8,7 @@ const QUICK: Duration = Duration::from_millis(250);
 const STEADY: Duration = Duration::from_secs(2);
 const RARE: Duration = Duration::from_secs(60);
 /// A report costs in proportion to its holders; this keeps the share of a core the same.
-const PER_HOLDER: Duration = Duration::from_millis(40);
+const PER_HOLDER: Duration = Duration::from_millis(80);
 
 pub(super) struct Needs {
     /// The agent, or the end of a grace, waits for a report.
@@ -48,7 +48,7 @@ mod tests {
         let idle = |holders| {
             Pace::default().next(&Needs { urgent: false, unsettled: false, holders }, Instant::now())
         };
-        assert_eq!([0, 1, 512, 4096].map(|holders| idle(holders).as_secs()), [60, 2, 20, 60]);
+        assert_eq!([0, 1, 512, 4096].map(|holders| idle(holders).as_secs()), [60, 2, 40, 60]);
     }
 
     #[test]

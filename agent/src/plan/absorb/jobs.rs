@@ -162,7 +162,7 @@ impl World {
                     settings: vf.settings,
                     stale: false,
                 };
-                self.state.functions.edit(address, |record| record.configured = Some(configured));
+                self.state.functions.edit(address, |record| record.configured = Some(configured.into()));
                 self.unconfigured.remove(&address);
             }
         }

@@ -2,6 +2,7 @@
 
 mod jobs;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pcie_vfio::{Address, GroupId};
@@ -10,7 +11,9 @@ use super::lease::opened_by;
 use super::world::Sight;
 use super::{Depth, Mark, Report, World};
 use crate::config::{Config, Error};
-use crate::model::{Event, EventKind, Facts, HostUse, Presence, Pulse, Serve, Stage, Tenure, Uid, Wear};
+use crate::model::{
+    Event, EventKind, Facts, HostUse, Presence, Pulse, Serve, Stage, Tenure, Uid, Watched, Wear,
+};
 
 impl World {
     /// The config that the agent starts with.
@@ -128,12 +131,14 @@ impl World {
     }
 
     /// The functions whose vitals matter: those of units, their PFs, and the ports above them.
-    pub(crate) fn watched(&self) -> Vec<Address> {
+    pub(crate) fn watched(&self) -> Watched {
         let functions = self.layout.unit_of.keys().filter_map(|address| self.facts.functions.get(address));
         let near = functions.flat_map(|function| {
             [Some(function.address), function.vf.map(|vf| vf.parent), function.bridges.last().copied()]
         });
-        near.flatten().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+        let is_vf = |address: &Address| self.facts.functions.get(address).is_some_and(|it| it.vf.is_some());
+        let (vfs, others) = near.flatten().collect::<BTreeSet<_>>().into_iter().partition(is_vf);
+        Watched { vfs, others }
     }
 
     pub(crate) fn mark(&mut self, id: Address, mark: Mark) {
