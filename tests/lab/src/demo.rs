@@ -40,6 +40,7 @@ pub(crate) fn show(lab: &Lab) -> Result<()> {
 }
 
 fn agentctl(lab: &Lab, code: i32, arguments: &str) -> Result<()> {
-    println!("$ agentctl {arguments}\n{}", lab.ctl_exits(code, arguments)?);
+    // One stream, so that progress comes before the result as it does on a terminal.
+    println!("$ agentctl {arguments}\n{}", lab.ctl_exits(code, &format!("{arguments} 2>&1"))?);
     Ok(())
 }
