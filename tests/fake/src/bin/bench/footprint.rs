@@ -10,8 +10,8 @@ use crate::sandbox::Sandbox;
 use crate::table::Table;
 use crate::{allocate, start};
 
-/// Long enough to hold every periodic task of both daemons.
-const IDLE: Duration = Duration::from_secs(120);
+/// Long enough to hold every periodic task of both daemons. The rarest is the full scan, every 155 s.
+const IDLE: Duration = Duration::from_secs(160);
 const CYCLES_VARIABLE: &str = "PCIE_BENCH_CYCLES";
 const CYCLES: usize = 100_000;
 const PODS_AT_ONCE: usize = 32;
