@@ -73,7 +73,7 @@ impl Address {
     }
 }
 
-/// One comparison in place of four: most of a pass is looking addresses up.
+/// One comparison in place of four: much of a pass is looking addresses up.
 impl Ord for Address {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {

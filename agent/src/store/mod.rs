@@ -130,7 +130,7 @@ impl Store {
             None if self.paths.db().exists() || self.paths.fallback.exists() => {
                 self.rebuild().map(|()| true).unwrap_or_else(|error| self.fall_back(&error))
             }
-            // Filling a new database takes ten times as long, so that waits for `tend`.
+            // Filling a new database takes several times as long, so that waits for `tend`.
             None => {
                 let soon = Instant::now() + COPY_LAG;
                 self.due = Some(self.due.map_or(soon, |due| due.min(soon)));
