@@ -60,7 +60,7 @@ impl<'a, 'b> Blocks<'a, 'b> {
     pub(crate) fn mark(&mut self) -> Result<()> {
         for block in self.sample() {
             let (command, mut data) = (self.command(Opcode::Write, block, 1, true), self.marked_block());
-            self.controller.io(command, Transfer::Bytes(&mut data))?;
+            self.controller.io(&[command], Transfer::Bytes(&mut data))?;
         }
         Ok(())
     }
@@ -71,7 +71,7 @@ impl<'a, 'b> Blocks<'a, 'b> {
         for block in self.sample() {
             // The buffer is marked too, so that a read that brings nothing does not pass.
             let (command, mut data) = (self.command(Opcode::Read, block, 1, true), self.marked_block());
-            match self.controller.io(command, Transfer::Bytes(&mut data)) {
+            match self.controller.io(&[command], Transfer::Bytes(&mut data)) {
                 Err(Error::Rejected(_, UNWRITTEN)) => continue,
                 other => other?,
             }
@@ -83,20 +83,23 @@ impl<'a, 'b> Blocks<'a, 'b> {
         Ok(())
     }
 
-    /// Writes as many blocks from `first` on as one command can carry. Returns the first that is left.
+    /// Writes as many blocks from `first` on as a queue full of equal commands can carry. Returns the first that is left.
     ///
     /// Write Zeroes would be quicker, but many drives get it wrong.
     pub(crate) fn write_zeros(&mut self, first: u64, transfer_bytes: usize) -> Result<u64> {
         let most = (transfer_bytes.min(ZERO_BYTES) / self.stride()).max(1);
-        let count =
-            u32::try_from((most as u64).min(self.count() - first)).expect("a transfer has few blocks");
-        let command = self.command(Opcode::Write, first, count, false);
-        self.controller.io(command, Transfer::Zeros(count as usize * self.buffer_bytes()))?;
-        Ok(first + u64::from(count))
+        let left = self.count() - first;
+        let each = u32::try_from(left.min(most as u64)).expect("a transfer has few blocks");
+        let writes = (left / u64::from(each)).min(self.controller.queue_depth().into());
+        let start = |write: u64| first + write * u64::from(each);
+        let commands =
+            Vec::from_iter((0..writes).map(|it| self.command(Opcode::Write, start(it), each, false)));
+        self.controller.io(&commands, Transfer::Zeros(each as usize * self.buffer_bytes()))?;
+        Ok(start(writes))
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
         self.controller
-            .io(Command::new(Opcode::Flush, self.geometry.namespace.id, &[]), Transfer::Bytes(&mut []))
+            .io(&[Command::new(Opcode::Flush, self.geometry.namespace.id, &[])], Transfer::Bytes(&mut []))
     }
 }

@@ -1,5 +1,6 @@
-//! A controller in user space: the admin queue and one I/O queue, polled, with one command at a time.
+//! A controller in user space: the admin queue and one I/O queue, both polled.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
@@ -42,7 +43,7 @@ pub trait Bus {
     fn elapsed(&self) -> Duration;
 }
 
-/// The data of one command.
+/// The data of a command, or of each of a batch.
 pub(crate) enum Transfer<'a> {
     /// The drive gets them, and may replace them.
     Bytes(&'a mut [u8]),
@@ -72,6 +73,24 @@ impl Queue {
     fn completions(self) -> usize {
         self.submissions() + PAGE
     }
+
+    fn advanced(self) -> Self {
+        let next = (self.next + 1) % self.entries;
+        Self { next, phase: self.phase ^ (next == 0), ..self }
+    }
+
+    /// The one at `next`, if it has come. Its last dword has the command's ID, the phase bit and the status.
+    fn completion(self, bus: &mut dyn Bus) -> Option<Completion> {
+        let mut last = [0; 4];
+        bus.read(self.completions() + 16 * usize::from(self.next) + 12, &mut last);
+        let (id, status) = (u16_at(&last, 0), u16_at(&last, 2));
+        ((status & 1 == 1) == self.phase).then_some(Completion { id, status: status >> 1 & 0x7ff })
+    }
+}
+
+struct Completion {
+    id: u16,
+    status: u16,
 }
 
 pub(crate) struct Controller<'a> {
@@ -151,11 +170,17 @@ impl<'a> Controller<'a> {
         Ok(())
     }
 
-    pub(crate) fn io(&mut self, command: Command, transfer: Transfer<'_>) -> Result<()> {
+    /// The most commands in one call of [`Self::io`].
+    pub(crate) fn queue_depth(&self) -> u16 {
+        self.queues[1].entries - 1
+    }
+
+    /// One or more of one opcode, which are in flight together.
+    pub(crate) fn io(&mut self, commands: &[Command], transfer: Transfer<'_>) -> Result<()> {
         if !self.has_io_queue {
             self.create_io_queue()?;
         }
-        self.run(1, command, transfer)
+        self.run(1, commands, transfer)
     }
 
     fn create_io_queue(&mut self) -> Result<()> {
@@ -165,9 +190,9 @@ impl<'a> Controller<'a> {
         let (id, size) = (u32::from(queue.id), u32::from(queue.entries - 1) << 16);
         self.admin(Command::new(Opcode::SetFeatures, 0, &[NUMBER_OF_QUEUES]), &mut [])?;
         let completions = Command::new(Opcode::CreateCompletionQueue, 0, &[id | size, CONTIGUOUS]);
-        self.run(0, completions, Transfer::Queue(queue.completions()))?;
+        self.run(0, &[completions], Transfer::Queue(queue.completions()))?;
         let submissions = Command::new(Opcode::CreateSubmissionQueue, 0, &[id | size, CONTIGUOUS | id << 16]);
-        self.run(0, submissions, Transfer::Queue(queue.submissions()))?;
+        self.run(0, &[submissions], Transfer::Queue(queue.submissions()))?;
         self.has_io_queue = true;
         Ok(())
     }
@@ -202,12 +227,12 @@ impl<'a> Controller<'a> {
     }
 
     /// A drive can be ready before its media are, and each turn of an erase begins with a reset.
-    fn run(&mut self, queue_id: u16, command: Command, mut transfer: Transfer<'_>) -> Result<()> {
+    fn run(&mut self, queue_id: u16, commands: &[Command], mut transfer: Transfer<'_>) -> Result<()> {
         /// Interrupted, media not ready, namespace not ready, and format in progress.
         const PASSING: [u16; 4] = [0x021, 0x024, 0x082, 0x084];
         let end = self.bus.elapsed() + TIMEOUT;
         loop {
-            match self.run_once(queue_id, command, &mut transfer) {
+            match self.run_once(queue_id, commands, &mut transfer) {
                 Err(Error::Rejected(_, status)) if PASSING.contains(&status) && self.bus.elapsed() < end => {
                     self.bus.pause(Duration::from_millis(100))
                 }
@@ -216,31 +241,39 @@ impl<'a> Controller<'a> {
         }
     }
 
-    fn run_once(&mut self, queue_id: u16, command: Command, transfer: &mut Transfer<'_>) -> Result<()> {
-        let (queue, id) = (self.queues[usize::from(queue_id)], self.last_command % 0x7fff + 1);
-        let head = [u32::from(command.opcode.number()) | u32::from(id) << 16, command.namespace, 0, 0];
-        let pointers = self.pointers(command.opcode, transfer).map(halves);
-        let dwords = head.into_iter().chain(pointers.into_iter().flatten()).chain(command.dwords);
-        let (slot, next) = (usize::from(queue.next), (queue.next + 1) % queue.entries);
-        self.bus.write(queue.submissions() + 64 * slot, &Vec::from_iter(dwords.flat_map(u32::to_le_bytes)));
-        (self.queues[usize::from(queue_id)], self.last_command) =
-            (Queue { next, phase: queue.phase ^ (next == 0), ..queue }, id);
+    /// Waits for all of them, even if one fails.
+    fn run_once(&mut self, queue_id: u16, commands: &[Command], transfer: &mut Transfer<'_>) -> Result<()> {
+        let (opcode, mut queue) = (commands[0].opcode, self.queues[usize::from(queue_id)]);
+        let pointers = self.pointers(opcode, transfer).map(halves);
+        let (mut ids, mut slots) = (BTreeSet::new(), Vec::new());
+        for command in commands {
+            let id = self.last_command % 0x7fff + 1;
+            let head = [u32::from(opcode.number()) | u32::from(id) << 16, command.namespace, 0, 0];
+            let dwords = head.into_iter().chain(pointers.into_iter().flatten()).chain(command.dwords);
+            let entry = Vec::from_iter(dwords.flat_map(u32::to_le_bytes));
+            self.bus.write(queue.submissions() + 64 * usize::from(queue.next), &entry);
+            ids.insert(id);
+            slots.push(queue);
+            (queue, self.last_command) = (queue.advanced(), id);
+        }
+        self.queues[usize::from(queue_id)] = queue;
         let doorbell = DOORBELLS + 2 * u64::from(queue_id) * self.doorbell_stride;
-        self.bus.set_register(doorbell, next.into())?;
+        self.bus.set_register(doorbell, queue.next.into())?;
 
-        // The last dword of a completion has the command's ID, the phase bit and the status.
-        let mut last = [0; 4];
-        self.poll(command.opcode.timeout(), Error::TimedOut(command.opcode), |it| {
-            it.bus.read(queue.completions() + 16 * slot + 12, &mut last);
-            let is_new = (last[2] & 1 == 1) == queue.phase;
-            if is_new || it.is_ready()? { Ok(is_new) } else { Err(Error::Fatal) }
+        let mut completions = Vec::new();
+        self.poll(opcode.timeout(), Error::TimedOut(opcode), |it| {
+            completions.extend(slots[completions.len()..].iter().map_while(|slot| slot.completion(it.bus)));
+            let done = completions.len() == slots.len();
+            if done || it.is_ready()? { Ok(done) } else { Err(Error::Fatal) }
         })?;
-        self.bus.set_register(doorbell + self.doorbell_stride, next.into())?;
-        match (u16_at(&last, 2) >> 1 & 0x7ff, transfer) {
-            _ if u16_at(&last, 0) != id => return Err(Nonsense::Completion.into()),
-            (0, Transfer::Bytes(bytes)) => self.bus.read(DATA, bytes),
-            (0, _) => {}
-            (status, _) => return Err(Error::Rejected(command.opcode, status)),
+        self.bus.set_register(doorbell + self.doorbell_stride, queue.next.into())?;
+        // They complete in any order.
+        if ids != completions.iter().map(|it| it.id).collect() {
+            return Err(Nonsense::Completion.into());
+        } else if let Some(failed) = completions.iter().find(|it| it.status != 0) {
+            return Err(Error::Rejected(opcode, failed.status));
+        } else if let Transfer::Bytes(bytes) = transfer {
+            self.bus.read(DATA, bytes);
         }
         Ok(())
     }
@@ -248,6 +281,6 @@ impl<'a> Controller<'a> {
 
 impl Admin for Controller<'_> {
     fn admin(&mut self, command: Command, data: &mut [u8]) -> Result<()> {
-        self.run(0, command, Transfer::Bytes(data))
+        self.run(0, &[command], Transfer::Bytes(data))
     }
 }

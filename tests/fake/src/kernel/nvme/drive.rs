@@ -41,6 +41,8 @@ pub enum Flaw {
     ErasesNothing,
     /// It takes a write of more than one block, and drops it.
     DropsWrites,
+    /// The first write of several blocks that begins at that block ends with that status.
+    RejectsOneWrite(u32, u16),
     /// A read reports success and brings no data.
     ReadsNothing,
     /// The admin command with that opcode never completes.

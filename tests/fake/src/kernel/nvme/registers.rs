@@ -12,16 +12,21 @@ use super::drive::{Flaw, NvmeDrive, Sanitize};
 const PAGE: usize = 4096;
 const OUT_OF_RANGE: u16 = 0x080;
 const NOT_READY: u16 = 0x082;
-/// So that even a small drive takes several turns to be overwritten.
-const LONG_WRITE: Duration = Duration::from_secs(20);
+/// So that even a small namespace takes several turns to be overwritten.
+const WHOLE_NAMESPACE: Duration = Duration::from_secs(45);
 
-/// Where its two halves lie in the memory, and how many commands it has taken.
-#[derive(Default, Clone, Copy)]
+/// Where its two halves lie in the memory, and how far the drive and the client have got in them.
+#[derive(Default, Clone)]
 struct Queue {
     submissions: usize,
     completions: usize,
     entries: usize,
+    tail: usize,
+    /// The slots of the commands that it has been told of, and has not begun.
+    waiting: Vec<usize>,
     taken: usize,
+    /// The first completion that the client has not acknowledged.
+    head: usize,
 }
 
 pub struct Registers<'a> {
@@ -69,9 +74,12 @@ impl<'a> Registers<'a> {
         Ok(pages.into_iter().map(|range| &self.memory[range]).collect::<Vec<_>>().concat())
     }
 
+    /// The newest, since a drive may choose any order, and only if there is room for its completion.
     fn take_command(&mut self, queue_id: usize) {
-        let Queue { submissions, completions, entries, taken } = self.queues[queue_id];
-        let entry = submissions + 64 * (taken % entries);
+        let Queue { submissions, completions, entries, taken, head, .. } = self.queues[queue_id];
+        let can_complete = |_: &mut usize| self.status == 1 && (taken + 1) % entries != head;
+        let Some(slot) = self.queues[queue_id].waiting.pop_if(can_complete) else { return };
+        let entry = submissions + 64 * slot;
         let dword = |index: usize| {
             u32::from_le_bytes(std::array::from_fn(|byte| self.memory[entry + 4 * index + byte]))
         };
@@ -124,10 +132,14 @@ impl<'a> Registers<'a> {
             (0x00, _) | (0x02, Some(Flaw::ReadsNothing)) => {}
             (0x02, _) => return Ok(old.into()),
             (0x01, Some(Flaw::DropsWrites)) if blocks > 1 => {}
+            (0x01, Some(Flaw::RejectsOneWrite(block, status))) if blocks > 1 && block == dwords[0] => {
+                self.drive.flaw = None;
+                return Err(status);
+            }
             (0x01, _) => {
-                let new = self.gather(entry, length)?;
+                let (new, share) = (self.gather(entry, length)?, length as f64 / namespace.data.len() as f64);
                 self.drive.namespace(id).data[start..start + length].copy_from_slice(&new);
-                self.drive.clock += if blocks > 1 { LONG_WRITE } else { Duration::ZERO };
+                self.drive.clock += if blocks > 1 { WHOLE_NAMESPACE.mul_f64(share) } else { Duration::ZERO };
             }
             _ => return Err(INVALID_FIELD),
         }
@@ -161,11 +173,14 @@ impl Bus for Registers<'_> {
             0x30 => self.queues[0].completions = offset(value.into()),
             0x1000 | 0x1010 => {
                 let id = usize::from(register == 0x1010);
-                let Queue { entries, taken, .. } = self.queues[id];
-                if self.status == 1 && entries > 0 && (taken + 1) % entries == value as usize {
-                    self.take_command(id);
+                let queue = &mut self.queues[id];
+                while (value as usize) < queue.entries && queue.tail != value as usize {
+                    queue.waiting.push(queue.tail);
+                    queue.tail = (queue.tail + 1) % queue.entries;
                 }
+                self.take_command(id);
             }
+            0x1008 | 0x1018 => self.queues[usize::from(register == 0x1018)].head = value as usize,
             0x2000.. => return Err(io::ErrorKind::InvalidInput.into()),
             _ => {}
         }
@@ -182,6 +197,7 @@ impl Bus for Registers<'_> {
 
     fn pause(&mut self, time: Duration) {
         self.drive.clock += time;
+        self.take_command(1);
     }
 
     fn elapsed(&self) -> Duration {

@@ -6,6 +6,7 @@ mod methods;
 mod names;
 mod reboots;
 mod vfs;
+mod zeros;
 
 use pcie_agent_api::{Query, Tenure};
 use pcie_fake::{Device, FakeKernel, NvmeDrive};
