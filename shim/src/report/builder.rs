@@ -9,8 +9,10 @@ use pcie_agent_api::service::chain;
 use pcie_agent_api::{Registration, Report, Serve, now_ns};
 use tokio::time::Instant;
 
+use super::deleted::{DeletedPods, KubeletRun};
 use super::join::{Joined, Sources, join};
 use super::pod_logs::PodLogs;
+use super::pod_watch::Digest;
 use crate::checkpoint::Checkpoint;
 use crate::kubelet::pod_resources::PodResources;
 use crate::node::{Node, Rewrite};
@@ -36,7 +38,10 @@ struct Lasting {
 #[derive(Default)]
 pub(super) struct ReportBuilder {
     lasting: Option<Lasting>,
+    deleted: DeletedPods,
     lagging: bool,
+    /// Of the pods that the last report went by.
+    pub(super) pods: Digest,
     last_error: Option<String>,
 }
 
@@ -106,10 +111,13 @@ impl ReportBuilder {
         let pools = node.pools();
 
         let earlier = node.checkpoint.refresh();
+        let run = KubeletRun::behind(&node.paths.pod_resources);
         let answers = self.ask_kubelet(node, &pools).await;
+        let run = run
+            .filter(|run| answers.is_some() && KubeletRun::behind(&node.paths.pod_resources) == Some(*run));
         let mut complete = answers.is_some();
         let Answers { withheld, lagging, pods } = answers.unwrap_or_default();
-        self.lagging = lagging;
+        (self.lagging, self.pods) = (lagging, Digest::of(&pods));
 
         let mut checkpoint = node.checkpoint.refresh();
         let logs = PodLogs::read(&node.paths.pod_logs);
@@ -135,6 +143,10 @@ impl ReportBuilder {
                 Rewrite::Impossible => complete = none_missing,
                 Rewrite::TimedOut => complete = false,
             }
+        }
+
+        if let Some(run) = run {
+            self.deleted.drop_from(&mut holdings, run, &pods);
         }
 
         let registration = |pool: &Arc<Served>| {

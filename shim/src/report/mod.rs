@@ -1,9 +1,11 @@
 //! Tells the agent who holds what, as full snapshots.
 
 mod builder;
+mod deleted;
 mod join;
 mod pace;
 mod pod_logs;
+mod pod_watch;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -60,6 +62,7 @@ pub(crate) async fn run(node: &Node) -> Infallible {
                 pace = Pace::default();
                 sleep(SETTLE).await;
             }
+            Ok(()) = builder.pods.changed(node), if needs.holders > 0 => pace = Pace::default(),
             () = sleep(pace.next(&needs, Instant::now())) => {}
         }
         sleep_until(began + SETTLE).await;

@@ -1,4 +1,4 @@
-//! How long to wait for the next report. Nothing tells the shim that a pod has ended, so it asks.
+//! How long to wait for the next report. A change in the kubelet's list of pods ends the wait.
 
 use std::time::Duration;
 

@@ -57,6 +57,8 @@ pub(super) struct Manager {
     /// PodResources lists a pod before it has any device.
     pub(super) admitting: Option<String>,
     pub(super) disk_full: bool,
+    /// As kubelets up to 1.31 do, until they admit another.
+    pub(super) keeps_last_admitted: bool,
     /// The socket of each registration so far.
     pub(super) endpoints: Vec<String>,
 }
@@ -65,6 +67,13 @@ impl Manager {
     /// From memory alone. The file changes at its next write.
     pub(super) fn drop_ended_pods(&mut self) {
         self.pods.retain(|(_, exists)| *exists);
+    }
+
+    /// What a call of List does to them.
+    pub(super) fn drop_ended_pods_for_list(&mut self) {
+        let kept = self.pods.pop_if(|_| self.keeps_last_admitted);
+        self.drop_ended_pods();
+        self.pods.extend(kept);
     }
 
     pub(super) fn write_checkpoint(&self) {

@@ -118,6 +118,10 @@ impl Kubelet {
         manager.write_checkpoint();
     }
 
+    pub fn behave_as_1_31(&self) {
+        self.services.manager().keeps_last_admitted = true;
+    }
+
     pub fn stop_writing_checkpoints(&self) {
         self.services.manager().disk_full = true;
     }

@@ -72,9 +72,9 @@ impl PodResourcesLister for Services {
         _: Request<ListPodResourcesRequest>,
     ) -> Result<Response<ListPodResourcesResponse>, Status> {
         let mut manager = self.manager();
-        manager.drop_ended_pods();
+        manager.drop_ended_pods_for_list();
         let mut pods = BTreeMap::from_iter(manager.admitting.iter().map(|name| (name, Vec::new())));
-        for (pod, _) in &manager.pods {
+        for (pod, _) in manager.pods.iter().filter(|(_, exists)| *exists) {
             let row = |id: &String| ContainerDevices {
                 resource_name: pod.resource.clone(),
                 device_ids: vec![id.clone()],

@@ -110,6 +110,19 @@ fn p3_one_reset_lies_between_two_pods_and_none_in_a_container_restart() {
 }
 
 #[test]
+fn p3_the_last_pod_that_an_old_kubelet_has_admitted_gives_its_unit_up() {
+    let node = Node::new([Device::accelerator(A)], &accelerators()).with_kubelet();
+    node.kubelet.behave_as_1_31();
+    for name in ["first", "second"] {
+        let holder = node.run_pod(name, POOL, &[A]);
+        let resets = node.kernel.resets(A);
+        node.end_pod(&holder);
+        node.wait_state(A, "free");
+        assert_eq!(node.kernel.resets(A), resets + 1);
+    }
+}
+
+#[test]
 fn p3_every_function_of_a_unit_is_reset() {
     let node = Node::new([Device::gpu(A), Device::audio(A1)], &pool(&at(A))).with_agent();
     node.prepare(1, &[A]).unwrap();
