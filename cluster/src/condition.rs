@@ -12,7 +12,7 @@ use crate::node::{CONDITION, Node};
 use crate::readiness::Readiness;
 
 pub(crate) async fn step(node: &Node) -> Result<(), Error> {
-    let (Ok(own), Some(readiness)) = (node.own_object(), node.readiness.borrow().clone()) else {
+    let (Some(own), Some(readiness)) = (node.own_object()?, node.readiness.borrow().clone()) else {
         return Ok(());
     };
     let (status, reason, message) = match readiness {

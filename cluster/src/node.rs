@@ -81,15 +81,15 @@ impl Node {
         }
     }
 
-    /// The error says why it is not known.
-    pub(crate) fn own_object(&self) -> Result<NodeObject, String> {
-        let view = self.object.view.borrow();
-        view.problem.clone().map_or(Ok(()), Err)?;
-        view.items
-            .values()
-            .next()
-            .cloned()
-            .ok_or_else(|| pcie_kube::Error::NoNode(self.name.clone()).to_string())
+    /// None while the API server is out of reach.
+    pub(crate) fn own_object(&self) -> Result<Option<NodeObject>, pcie_kube::Error> {
+        let missing = || pcie_kube::Error::NoNode(self.name.clone());
+        self.object
+            .view
+            .borrow()
+            .current()
+            .map(|all| all.values().next().cloned().ok_or_else(missing))
+            .transpose()
     }
 
     /// Gives a function that ends with the next change, of anything, since it last ended.

@@ -20,7 +20,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) async fn step(node: &Node) -> Result<(), Error> {
     let stored = node.published.view.borrow().current().map(|all| all.values().next().cloned());
-    let (Ok(own), Some(stored)) = (node.own_object(), stored) else { return Ok(()) };
+    let (Some(own), Some(stored)) = (node.own_object()?, stored) else { return Ok(()) };
     let (params, name) = (&PostParams::default(), &node.name);
     let (written, pause) = match stored {
         None => {

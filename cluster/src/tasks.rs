@@ -35,7 +35,10 @@ async fn keep(node: &Node, what: &str, mut step: impl AsyncFnMut() -> Result<(),
             if std::mem::replace(&mut logged, error.to_string()) != logged {
                 tracing::warn!("cannot {what}: {error}");
             }
-            sleep(backoff.pause()).await;
+            match error {
+                Error::NoNode(_) => changed().await,
+                _ => sleep(backoff.pause()).await,
+            }
         }
         changed().await;
     }

@@ -82,7 +82,7 @@ fn log_news(node: &Node, statuses: Vec<PolicyStatus>) {
 
 /// None while the policies are not known, which is never taken to mean that there are none.
 fn wishes(node: &Node, in_force: &Sections, hooks: &Path) -> Option<Vec<Wish>> {
-    let (labels, policies) = (node.own_object().ok()?.labels, node.policies.view.borrow());
+    let (labels, policies) = (node.own_object().ok()??.labels, node.policies.view.borrow());
     Some(wishes::of(policies.current()?.values(), &labels, in_force, hooks))
 }
 
