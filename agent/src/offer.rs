@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pcie_vfio::{Address, Class, DeviceId, Driver, Function, Slice, Vf};
 
 use crate::controller::{NodeStatus, UnitStatus};
-use crate::device::{ClaimedUnits, Grant, function_id, owed_erase, vfio_driver};
+use crate::device::{ClaimedUnits, Grant, function_id, holds_data, vfio_driver};
 use crate::model::*;
 use crate::planner::Planner;
 
@@ -43,7 +43,7 @@ pub(crate) struct UnitOffer {
     pub(crate) id: UnitId,
     pub(crate) unhealthy: Option<Reason>,
     pub(crate) lost: bool,
-    pub(crate) grant: Option<Grant>,
+    pub(crate) grant: Option<Arc<Grant>>,
     /// The units of the container that was given it last, if that has several.
     pub(crate) together: Vec<UnitId>,
     pub(crate) numa: Option<u32>,
@@ -73,7 +73,11 @@ impl UnitOffer {
             self.together.iter().filter_map(|id| records.units.get(id)).flat_map(|it| &it.companions);
         Self {
             id: function_id(address),
-            grant: self.grant.as_ref().zip(function).map(|(grant, function)| grant.for_companion(function)),
+            grant: self
+                .grant
+                .as_ref()
+                .zip(function)
+                .map(|(grant, function)| grant.for_companion(function).into()),
             together: of_others.filter(|(own, _)| own == pool).map(|(_, at)| function_id(*at)).collect(),
             ..self.clone()
         }
@@ -92,7 +96,7 @@ impl PoolOffer {
     }
 
     pub(crate) fn granted(&self) -> impl Iterator<Item = (&UnitOffer, &Grant)> {
-        self.units.iter().filter_map(|unit| Some((unit, unit.grant.as_ref()?)))
+        self.units.iter().filter_map(|unit| Some((unit, unit.grant.as_deref()?)))
     }
 
     pub(crate) fn unit(&self, id: UnitId) -> Option<&UnitOffer> {
@@ -158,13 +162,11 @@ impl Offer {
             let own = own.map(|it| (it.clone(), early_driver(&node.inventory, it.address, &settings)));
             if settings.early && !unit.functions.iter().any(Fingerprint::needs_host_driver) {
                 early.extend(own);
-            } else if unit.assignment.kind().is_on_vfio()
-                && owed_erase(node.host(), &unit.functions[0]).is_some()
-            {
+            } else if unit.assignment.kind().is_on_vfio() && holds_data(node.host(), unit) {
                 unerased.functions.extend(own);
             }
         }
-        pools.values_mut().for_each(|pool| pool.units.sort_by_key(|unit| unit.id));
+        pools.values_mut().for_each(|pool| pool.units.sort_unstable_by_key(|unit| unit.id));
         // The serial of a drive with other controllers is also that of disks which may be the host's.
         let written =
             node.records.drives.values().filter(|it| it.owed.is_some()).filter_map(|it| it.found.as_ref());

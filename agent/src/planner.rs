@@ -62,6 +62,23 @@ impl Node {
         left.chain(configured).collect()
     }
 
+    /// None unless there is a pool of that name.
+    pub(crate) fn pool_units(&self, name: &str) -> Option<Vec<UnitId>> {
+        let named = |pool: &PoolName| pool.as_str() == name.trim();
+        let has = |unit: &UnitRecord| {
+            unit.pool().is_some_and(named) || unit.companions.iter().any(|it| named(&it.0))
+        };
+        let units =
+            Vec::from_iter(self.records.units.iter().filter(|(_, unit)| has(unit)).map(|(id, _)| *id));
+        let mut configured = self
+            .desired
+            .rules
+            .keys()
+            .filter_map(|it| Some(it.pool()?.0))
+            .chain(self.companion_pools().into_keys());
+        (!units.is_empty() || configured.any(named)).then_some(units)
+    }
+
     fn context(&mut self) -> Context<'_> {
         Context {
             now: self.now,
@@ -114,9 +131,8 @@ impl Controllers {
         self.membership.step(cx, &self.pfs, &mut self.bindings);
         self.bindings.restore_unwanted(cx, &self.pfs);
         pf::restore_autoprobe(cx, |cx, vf| {
-            let holds_data = |unit: &UnitRecord| device::owed_erase(cx.host(), &unit.functions[0]).is_some();
             self.bindings.is_bound_for_vfio(cx, vf)
-                || cx.unit_at(vf).is_some_and(|(_, unit)| holds_data(&unit))
+                || cx.unit_at(vf).is_some_and(|(_, unit)| device::holds_data(cx.host(), &unit))
         });
         self.requests.step(cx, &progress, &self.health);
         self.admin.step(cx, &mut Others { leases: &mut self.leases, membership: &mut self.membership });
@@ -134,8 +150,7 @@ impl Controllers {
         if !lost {
             openers::search_if_due(cx, id, &unit);
         }
-        let holds_data =
-            |cx: &Context<'_>| !lost && device::owed_erase(cx.host(), &unit.functions[0]).is_some();
+        let holds_data = |cx: &Context<'_>| !lost && device::holds_data(cx.host(), &unit);
         let needed = removal.is_none() || unit.lease.is_some() || holds_data(cx);
         let readiness = match self.bindings.step_unit(cx, id, readiness, needed) {
             Readiness::Ready if needed => self.inspections.step(cx, id, &unit),
@@ -276,7 +291,7 @@ impl Planner {
         if config.sources == self.node.config.sources {
             return;
         }
-        self.node.records.set_config(&config::to_stored(&config));
+        self.node.records.set_config(&config::to_stored(&config.sources));
         self.node.records.node.config_from_boot = false;
         self.node.jobs.clear_failures(None);
         self.node.out.events.push(Event::Config);
@@ -377,6 +392,10 @@ impl Planner {
         device: &str,
         ticket: Option<Ticket>,
     ) -> Result<Option<Outcome>, RequestError> {
+        if let Some(units) = self.node.pool_units(device) {
+            let pool = PoolName::unchecked(device.trim());
+            return admin::on_pool_command(&mut self.node.context(), op, pool, &units).map(Some);
+        }
         let (address, own) = (desired::find_function(self.node.host(), device)?, &mut self.controllers);
         let others = &mut Others { leases: &mut own.leases, membership: &mut own.membership };
         own.admin.on_command(&mut self.node.context(), others, op, address, ticket)

@@ -11,6 +11,11 @@ use crate::{Address, GroupId, LinkSettings, Mac, Node, Op, OpError, Reply, Root,
 pub trait Kernel: Send + Sync + 'static {
     fn root(&self) -> &Root;
 
+    /// Whether the root is a copy of some files of another host.
+    fn is_capture(&self) -> bool {
+        false
+    }
+
     /// May block for ever, and past SIGKILL.
     fn perform(&self, op: &Op) -> Result<Reply, OpError>;
 

@@ -2,14 +2,14 @@
 
 use std::io::{BufRead, BufReader};
 
-use wildmatch::WildMatch;
+use glob::Pattern;
 
 use crate::files::text;
 use crate::{Driver, Function, Root};
 
 /// The `vfio_pci:` aliases of the running kernel's variant drivers.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Aliases(Vec<(WildMatch, Driver)>);
+pub struct Aliases(Vec<(Pattern, Driver)>);
 
 pub fn vfio_aliases(root: &Root) -> Aliases {
     let release = text(&root.join("proc/sys/kernel/osrelease")).ok().flatten().unwrap_or_default();
@@ -30,11 +30,14 @@ impl Aliases {
     fn parse(lines: impl Iterator<Item = String>) -> Self {
         let alias = |line: String| {
             let (pattern, module) = line.strip_prefix("alias vfio_pci:")?.trim_end().split_once(' ')?;
-            Some((pattern.to_owned(), module.parse::<Driver>().ok().filter(|_| module != "vfio_pci")?))
+            Some((
+                Pattern::new(pattern).ok()?,
+                module.parse::<Driver>().ok().filter(|_| module != "vfio_pci")?,
+            ))
         };
         let mut aliases = Vec::from_iter(lines.filter_map(alias));
-        aliases.sort_by_key(|(pattern, _)| pattern.matches('*').count());
-        Self(aliases.into_iter().map(|(pattern, module)| (WildMatch::new(&pattern), module)).collect())
+        aliases.sort_by_key(|(pattern, _)| pattern.as_str().matches('*').count());
+        Self(aliases)
     }
 
     pub fn modules(&self) -> impl Iterator<Item = &Driver> {

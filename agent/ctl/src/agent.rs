@@ -13,7 +13,7 @@ use crate::error::{Error, Exit, Result};
 
 /// For a call that makes the agent read the host, or write to its store.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-/// Its status comes from memory, so an agent that takes this long over it is hung.
+/// Its status waits for no device and no write, so an agent that takes this long over it is hung.
 pub(crate) const HUNG: Duration = Duration::from_secs(10);
 
 type Reply<T> = std::result::Result<Response<T>, Status>;

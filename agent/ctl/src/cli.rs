@@ -7,7 +7,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use pcie_term::Output;
 
 const AFTER_HELP: &str = "\
-DEV is a PCI address or an interface name. POD is NAME, NAMESPACE/NAME or a UID.
+DEV is a PCI address, an interface name, a serial or a mediated device's UUID.
+POD is NAME, NAMESPACE/NAME or a UID.
 
 Exit codes: 0 done or already so, 1 failed, 2 bad usage or config, 3 refused, 4 no agent,
 5 still waiting for a holder.";
@@ -70,19 +71,19 @@ pub(crate) enum Command {
     Tree,
     /// Show one device, and why it is or is not in a pool
     Show {
-        /// A PCI address or an interface name
+        /// A PCI address, an interface name or a serial
         #[arg(value_name = "DEV")]
         device: String,
     },
     /// Show who holds what now
     Who {
-        /// Only this pod or device
+        /// Only this pod, device or pool
         #[arg(value_name = "POD|DEV")]
         subject: Option<String>,
     },
     /// Show who held what when
     History {
-        /// Only this pod or device
+        /// Only this pod, device or pool
         #[arg(value_name = "POD|DEV")]
         subject: Option<String>,
     },
@@ -103,7 +104,7 @@ pub(crate) enum Command {
     Bind(Bind),
     /// Give a device that `bind` took back to its driver
     Unbind {
-        /// A PCI address or an interface name
+        /// A PCI address, an interface name or a serial
         #[arg(value_name = "DEV")]
         device: String,
         #[command(flatten)]
@@ -115,10 +116,13 @@ pub(crate) enum Command {
     /// governs is refused.
     Vfs(Vfs),
     /// Take a device out of service once it is free
+    ///
+    /// With a pool's name for DEV, each unit that the pool has now.
     Cordon(Target),
     /// Put a device back in service, and run again what put it in quarantine
     ///
     /// Waits up to a minute for a `release` hook or a reset, and exits with 1 if that fails again.
+    /// With a pool's name for DEV, it lifts the cordons of its units, and no quarantine.
     Uncordon {
         #[command(flatten)]
         target: Target,
@@ -138,6 +142,21 @@ pub(crate) enum Command {
     ///
     /// Exits with 1 if a check fails; warnings alone give 0.
     Doctor,
+    /// Check config files, with no host, agent or root
+    ///
+    /// The files count as one config: give a node's main file and its drop-ins, or their folder. Exits with 0 or 2.
+    Validate {
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
+    },
+    /// Save this node in an archive that `--root` can read elsewhere
+    ///
+    /// It has the devices, the config, the state, the journal and versions. It has no credentials: the
+    /// arguments and output of hooks, comments and mount options are left out.
+    Capture {
+        #[arg(value_name = "FILE.tar.gz")]
+        file: PathBuf,
+    },
     /// Print one line for node-problem-detector; exit 0 (fine), 1 (problem) or 2 (unknown)
     Check,
     /// Print the config that does what another tool's did
@@ -173,6 +192,9 @@ pub(crate) struct Wait {
     /// How long to wait, such as 30s or 5m; the agent carries on afterwards
     #[arg(long, value_name = "T", default_value = "60s", value_parser = duration)]
     pub(crate) timeout: Duration,
+    /// Print every step and event, not one line for each PF or pool
+    #[arg(short, long)]
+    pub(crate) verbose: bool,
     /// Show what would happen, and change nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
@@ -180,7 +202,7 @@ pub(crate) struct Wait {
 
 #[derive(Args)]
 pub(crate) struct Target {
-    /// A PCI address or an interface name
+    /// A PCI address, an interface name or a serial
     #[arg(value_name = "DEV")]
     pub(crate) device: String,
     /// Show what would happen, and change nothing
@@ -190,7 +212,7 @@ pub(crate) struct Target {
 
 #[derive(Args)]
 pub(crate) struct Bind {
-    /// A PCI address or an interface name
+    /// A PCI address, an interface name or a serial
     #[arg(value_name = "DEV")]
     pub(crate) device: String,
     /// Take the other devices of its IOMMU group too
@@ -211,7 +233,7 @@ pub(crate) struct Bind {
 
 #[derive(Args)]
 pub(crate) struct Vfs {
-    /// A PCI address or an interface name
+    /// A PCI address, an interface name or a serial
     #[arg(value_name = "PF")]
     pub(crate) device: String,
     /// A number, `max`, or `unset` to drop the rule and return to the count that was found

@@ -1,9 +1,10 @@
 //! The command line of pcie-agent.
 //!
-//! `cli` parses, `source` asks the agent or reads the host, and `view`, `change`, `doctor` and `import`
+//! `cli` parses, `source` asks the agent or reads the host, and the other modules
 //! are the commands. All output goes through `pcie_term`.
 
 mod agent;
+mod capture;
 mod change;
 mod cli;
 mod doctor;
@@ -12,6 +13,7 @@ mod import;
 mod input;
 mod man;
 mod source;
+mod validate;
 mod view;
 
 use std::ffi::OsString;
@@ -91,6 +93,8 @@ fn dispatch(cli: &Cli, term: &mut Terminal<'_>) -> Result<Exit> {
         Command::Reset(target) => change::act(global, term, Action::Reset, target),
         Command::Probe(target) => change::act(global, term, Action::Probe, target),
         Command::Forget(target) => change::act(global, term, Action::Forget, target),
+        Command::Validate { files } => Ok(validate::run(term, files)),
+        Command::Capture { file } => capture::run(global, term, file),
         Command::Doctor => doctor::run(global, term),
         Command::Import(import) => import::run(global, term, import),
         Command::Completions { shell } => {

@@ -43,16 +43,17 @@ impl Source {
         if let Some(absence) = absence {
             term.note(&format!("{absence}; reading the host and the saved state instead"));
         }
+        if !global.root().join("sys/bus/pci/devices").exists() {
+            term.note(&format!(
+                "{} has no sys/bus/pci/devices, so it is a host with no devices",
+                global.root().display()
+            ));
+        }
         Ok(source)
     }
 
     fn offline(global: &Global) -> Result<Self> {
-        if !global.root().is_dir() {
-            return Err(Error::usage(format!("--root {} is not a folder", global.root().display()))
-                .help("name the folder that holds the captured sys/"));
-        }
-        let host = Host::open(global.root(), &global.config(), &global.state_dir())?;
-        Ok(Self::Offline(Box::new(host)))
+        Ok(Self::Offline(host(global)?.into()))
     }
 
     pub(crate) fn status(&self) -> Result<Status> {
@@ -99,6 +100,15 @@ impl Source {
             Self::Offline(host) => host.plan(&request)?,
         })
     }
+}
+
+/// The host's files, or those under `--root`.
+pub(crate) fn host(global: &Global) -> Result<Host> {
+    if !global.root().is_dir() {
+        return Err(Error::usage(format!("--root {} is not a folder", global.root().display()))
+            .help("name the folder that holds the captured sys/; unpack an archive first, with `tar -xf`"));
+    }
+    Ok(Host::open(global.root(), &global.config(), &global.state_dir())?)
 }
 
 /// For what only a running agent can do.

@@ -45,7 +45,7 @@ pub(super) async fn follow(service: &Service, give_back: bool) -> Result<Stream<
                     Err(_) => break,
                 }
             }
-            progress.changed |= news.iter().any(|(_, event)| event.is_change());
+            progress.changed |= news.iter().any(|it| it.event.is_change());
             let done = progress.pending.is_empty();
             if last.replace(progress.clone()).as_ref() != Some(&progress) || !news.is_empty() {
                 progress.events = news.iter().map(view::event).collect();

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use itertools::{Itertools, chain};
 use nix::fcntl::OFlag;
 use nix::unistd::{getegid, geteuid};
 use pcie_agent_api::files::{decode, read_open};
@@ -69,6 +70,45 @@ pub(crate) fn substitute(main: &Path, trust: Trust, stand_in: Option<Source>) ->
         sources.push(source);
     }
     Ok(sources)
+}
+
+/// The node's own files that are not as they were when these were read.
+pub(crate) fn unapplied(main: &Path, in_force: &[Source]) -> Vec<PathBuf> {
+    let on_disk = match read(main, Trust::Any) {
+        Ok(sources) => sources,
+        Err(error) => return vec![error.file],
+    };
+    let lacks = |all: &[Source], it: &Source| {
+        all.iter().all(|own| (&own.drop_in, &own.text) != (&it.drop_in, &it.text))
+    };
+    let differing = chain(
+        on_disk.iter().filter(|it| lacks(in_force, it)),
+        in_force.iter().filter(|it| lacks(&on_disk, it)),
+    );
+    differing
+        .filter(|it| !it.holds_policies())
+        .unique_by(|it| &it.drop_in)
+        .map(|it| it.path.clone())
+        .collect()
+}
+
+/// Files that make up one config, wherever they lie. A folder stands for the `.toml` files in it.
+pub(crate) fn read_named(paths: &[PathBuf]) -> Result<Vec<Source>, Error> {
+    let source = |path: &PathBuf| {
+        let in_folder = path.parent().is_some_and(|folder| folder.ends_with("conf.d"));
+        let drop_in = path.file_name().filter(|_| in_folder).map(|name| name.to_string_lossy().into_owned());
+        Ok(Source { text: read_text(path, Trust::Any)?, path: path.clone(), drop_in })
+    };
+    let mut files = Vec::new();
+    for path in paths {
+        match path.is_dir() {
+            true => files.extend(drop_ins(path)?.into_iter().sorted().map(|name| path.join(name))),
+            false => files.push(path.clone()),
+        }
+    }
+    let once = files.iter().unique_by(|path| path.canonicalize().unwrap_or_else(|_| path.to_path_buf()));
+    let sources: Vec<_> = once.take(MAX_FILES + 1).map(source).try_collect()?;
+    check_limits(&sources).map(|()| sources)
 }
 
 /// None if there is no such file.

@@ -47,8 +47,8 @@ pub(crate) fn parse(sources: Vec<Source>) -> Result<Config, Error> {
 }
 
 /// Its files as one text.
-pub(crate) fn to_stored(config: &Config) -> String {
-    serde_json::to_string(&config.sources).expect("sources are plain text")
+pub(crate) fn to_stored(sources: &[Source]) -> String {
+    serde_json::to_string(sources).expect("sources are plain text")
 }
 
 pub(crate) fn from_stored(text: &str) -> Config {
@@ -259,10 +259,11 @@ fn hook(value: Value<'_>) -> Result<Vec<String>, Error> {
         value.items()?.into_iter().map(|item| item.verbatim().map(String::from)).try_collect()?;
     let help =
         "write the program's full path and each argument as a list, such as [\"/usr/bin/logger\", \"hello\"]";
+    // None of them quotes it, since it may have a password in it.
     let why = match argv.first() {
-        Some(program) if !value.is_list() && program.contains(' ') => "no shell splits it into words".into(),
-        Some(program) if !program.starts_with('/') => format!("{program:?} is not a full path"),
-        _ if argv.iter().any(|word| word.contains('\0')) => "it has a NUL in it".into(),
+        Some(program) if !value.is_list() && program.contains(' ') => "no shell splits it into words",
+        Some(program) if !program.starts_with('/') => "its first word is not a full path",
+        _ if argv.iter().any(|word| word.contains('\0')) => "it has a NUL in it",
         _ => return Ok(argv),
     };
     Err(value.bad(why, help))

@@ -49,7 +49,7 @@ pub(crate) enum Test {
     Id(Option<u16>, Option<u16>),
     /// The leading hex digits, and how many they are.
     Class(u32, usize),
-    Interface(String),
+    Interface(NamePattern),
     Serial(String),
     Slot(String),
     Parent(Selector),
@@ -84,10 +84,33 @@ impl AddressPattern {
             .is_some_and(|it| self.address == if self.short { PciAddress { domain: 0, ..it } } else { it })
     }
 
+    pub(super) fn covers(self, other: Self) -> bool {
+        self.matches(other.address.into())
+    }
+
     pub(super) fn read(value: Value<'_>) -> Result<Self, Error> {
         let text = value.text()?;
         let help = if text.contains('#') { RANGE_HELP } else { "copy it from `agentctl list` or `lspci -D`" };
         Self::parse(text).map_err(|error| value.bad(error, help))
+    }
+}
+
+/// An interface's name, or a shell pattern for several.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct NamePattern {
+    pub(crate) text: String,
+    /// None for a plain name.
+    glob: Option<glob::Pattern>,
+}
+
+impl NamePattern {
+    /// Whether it is sure to match all that the other does.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        self == other || (other.glob.is_none() && self.matches(&other.text))
+    }
+
+    pub(crate) fn matches(&self, name: &str) -> bool {
+        self.text == name || self.glob.as_ref().is_some_and(|glob| glob.matches(name))
     }
 }
 
@@ -160,11 +183,20 @@ fn test(key: &str, value: Value<'_>) -> Result<Test, Error> {
 fn interface(value: Value<'_>) -> Result<Test, Error> {
     match value.text()? {
         name if name.contains('#') => Err(value.bad(format!("{name:?} has a range in it"), RANGE_HELP)),
-        name if name.contains(|c: char| c.is_whitespace() || matches!(c, '/' | ':' | '*' | ',')) => {
-            let help = "write each name in full, several as a list";
+        name if name.contains(|c: char| c.is_whitespace() || matches!(c, '/' | ':' | ',')) => {
+            let help = "write several as a list, or as a pattern such as \"ens1f*\"";
             Err(value.bad(format!("{name:?} is not an interface's name"), help))
         }
-        name => Ok(Test::Interface(name.into())),
+        name => match glob::Pattern::new(&name.replace("[^", "[!").replace("**", "*")) {
+            // A name can have a bracket in it.
+            Err(error) if name.contains('*') => {
+                Err(value.bad(error, "write it like \"ens1f*\" or \"ens[12]f0\""))
+            }
+            glob => {
+                let glob = glob.ok().filter(|_| name.contains(['*', '?', '[']));
+                Ok(Test::Interface(NamePattern { text: name.into(), glob }))
+            }
+        },
     }
 }
 
@@ -241,7 +273,7 @@ impl fmt::Display for Test {
             Self::Address(address) => write!(f, "address {address}"),
             Self::Id(vendor, device) => write!(f, "id {}:{}", part(vendor), part(device)),
             Self::Class(prefix, digits) => write!(f, "class {prefix:0digits$x}"),
-            Self::Interface(name) => write!(f, "interface {}", printable(name)),
+            Self::Interface(name) => write!(f, "interface {}", printable(&name.text)),
             Self::Serial(serial) => write!(f, "serial {}", printable(serial)),
             Self::Slot(slot) => write!(f, "slot {}", printable(slot)),
             Self::Parent(parent) => write!(f, "parent with {parent}"),

@@ -49,7 +49,7 @@ fn vf_rule(table: &Table<'_>, vfs: Option<u16>, pf_mtu: Option<u32>) -> Result<V
     let settings = VfSettings {
         mac: None,
         guid: None,
-        vlan: table.read("vlan", |value| value.number(4094))?,
+        vlan: table.get("vlan").filter(|value| !value.is_list()).map(vlan).transpose()?,
         qos: table.read("qos", |value| value.number(7))?,
         vlan_protocol: table.read("vlan_protocol", |value| value.choice(&protocols))?,
         spoof_check: table.read("spoof_check", Value::flag)?,
@@ -65,9 +65,31 @@ fn vf_rule(table: &Table<'_>, vfs: Option<u16>, pf_mtu: Option<u32>) -> Result<V
         macs: table.read("mac", |value| addresses(value, vfs, unicast))?,
         guids: table
             .read("guid", |value| addresses(value, vfs, |guid: &Guid| !matches!(guid.0, 0 | u64::MAX)))?,
+        vlans: table
+            .get("vlan")
+            .filter(|value| value.is_list())
+            .map_or(Ok(Vec::new()), |list| vlans(list, vfs))?,
         mtu: table.read("mtu", |value| at_most(value, mtu(value)?, pf_mtu, "pf.mtu"))?,
         settings,
     })
+}
+
+fn vlan(value: Value<'_>) -> Result<u16, Error> {
+    value.number(4094)
+}
+
+fn vlans(list: Value<'_>, vfs: Option<u16>) -> Result<Vec<u16>, Error> {
+    let all = list.items()?.into_iter().map(vlan).collect::<Result<Vec<_>, _>>()?;
+    let help = "write one ID for all, or one for each VF, with 0 for no VLAN";
+    match vfs {
+        None => {
+            Err(list.bad("with vfs = \"max\", VFs past its end would get no VLAN", "give `vfs` a number"))
+        }
+        Some(vfs) if usize::from(vfs) > all.len() => {
+            Err(list.bad(format!("it lists {} IDs for {vfs} VFs", all.len()), help))
+        }
+        Some(_) => Ok(all),
+    }
 }
 
 fn at_most(value: Value<'_>, own: u32, limit: Option<u32>, key: &str) -> Result<u32, Error> {

@@ -85,6 +85,8 @@ pub(crate) struct SriovRule {
 pub(crate) struct VfRule {
     pub(crate) macs: Option<Addresses<Mac>>,
     pub(crate) guids: Option<Addresses<Guid>>,
+    /// By VF index.
+    pub(crate) vlans: Vec<u16>,
     pub(crate) mtu: Option<u32>,
     /// Those that are the same for all.
     pub(crate) settings: VfSettings,

@@ -14,7 +14,7 @@ use pcie_vfio::Address;
 use super::lease::{Leases, start_reset};
 use super::membership::Membership;
 use super::{Context, erase, identity};
-use crate::device::{Readiness, ResetPlan, owed_erase};
+use crate::device::{Readiness, ResetPlan, holds_data, owed_erase};
 use crate::job::{Job, JobKind, JobOutput, JobResult};
 use crate::model::*;
 
@@ -184,6 +184,31 @@ impl Admin {
     }
 }
 
+/// Sets or lifts the cordon of each unit. A quarantine is left for `uncordon` of that one device.
+pub(crate) fn on_pool_command(
+    cx: &mut Context<'_>,
+    op: AdminOp,
+    pool: PoolName,
+    units: &[UnitId],
+) -> Result<Outcome, RequestError> {
+    let state = match op {
+        AdminOp::Cordon => AdminState::Cordoned,
+        AdminOp::Uncordon => AdminState::InService,
+        _ => return Err(RequestError::NotForPool(pool)),
+    };
+    let mut changed = 0;
+    for id in units {
+        let (unit, cordons) = (cx.records.units[id].clone(), &mut cx.records.node.cordons);
+        let is_new = match state {
+            AdminState::Cordoned => cordons.insert(unit.primary()),
+            _ => unit.addresses().filter(|address| cordons.remove(address)).count() > 0,
+        };
+        set(cx, unit.primary(), state, is_new);
+        changed += usize::from(is_new);
+    }
+    Ok(Outcome::SetPool { pool, state, changed, total: units.len() })
+}
+
 /// What can be refused without an in-use check.
 fn admit(cx: &Context<'_>, leases: &Leases, op: AdminOp, id: UnitId) -> Result<(), RequestError> {
     let unit = &cx.records.units[&id];
@@ -289,10 +314,10 @@ fn forget(cx: &mut Context<'_>, others: &mut Others<'_>, address: Address) -> Ou
         erase::on_forget(cx, unit);
         let is_there =
             |it: &FunctionRecord| cx.inventory.has(address) && it.fingerprint.matches(&unit.functions[0]);
-        let holds_data = owed_erase(cx.host(), &unit.functions[0]).is_some()
-            && cx.records.functions.get(&address).is_some_and(|it| is_there(it));
+        let unerased =
+            holds_data(cx.host(), unit) && cx.records.functions.get(&address).is_some_and(|it| is_there(it));
         // A unit stays while a `release` hook is owed, or its pool's hook would be lost. A drive stays off the host.
-        if cx.host().owed_release(unit.primary()).is_none() && !holds_data {
+        if cx.host().owed_release(unit.primary()).is_none() && !unerased {
             others.membership.remove(cx, *id);
         }
     }

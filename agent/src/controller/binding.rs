@@ -206,6 +206,9 @@ impl Bindings {
         Readiness::Broken(
             match self.take(cx, id, &functions, &cx.settings(unit), desired.map(|it| &it.rule.origin)) {
                 BindingState::Refused(refusal) => Reason::CannotTake(why.into(), refusal.into()),
+                BindingState::Failed { error, retries: true } => {
+                    return Readiness::Repairing(Reason::TakeFailed(why.into(), error.into()));
+                }
                 BindingState::Failed { error, .. } => Reason::TakeFailed(why.into(), error.into()),
                 _ => return Readiness::Repairing(why),
             },

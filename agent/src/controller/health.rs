@@ -152,7 +152,10 @@ impl Health {
             Some(why) => self.unhealthy.insert(id).then(|| Event::Unhealthy(id, why.clone())),
             None => self.unhealthy.remove(&id).then_some(Event::Healthy(id)),
         });
-        cx.out.status.units.insert(id, UnitStatus { state, readiness, unhealthy, grant: grant.ok() });
+        cx.out
+            .status
+            .units
+            .insert(id, UnitStatus { state, readiness, unhealthy, grant: grant.ok().map(Into::into) });
     }
 
     /// What is wrong with hardware that is there and bound.

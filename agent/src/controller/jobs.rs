@@ -116,18 +116,18 @@ impl Jobs {
 
     /// Returns whether the error is a new one.
     pub(crate) fn note_failure(&mut self, step: &Step, error: &JobError, now: Moment) -> bool {
-        let (action, refused) = (step.action(), error.is_refusal());
+        let (action, harmless) = (step.action(), error.is_harmless());
         let last = self.failures.get(&(step.subject, action));
-        let tries = last.filter(|last| last.error.is_refusal() == refused).map_or(0, |last| last.tries) + 1;
+        let tries = last.filter(|last| last.error.is_harmless() == harmless).map_or(0, |last| last.tries) + 1;
         let same_since = last.filter(|last| last.error == *error).map(|last| last.since);
         let since = same_since.unwrap_or(now);
         let seconds = match error {
             JobError::InUse(_, used) if used.may_pass() && now.since(since) < PROBE_PATIENCE => 1,
             // Whoever refuses a take may hold on for days, and each check searches every process.
-            _ => (1 << (tries - 1).min(5)).min(if refused && action != Action::Take { 5 } else { 30 }),
+            _ => (1 << (tries - 1).min(5)).min(if harmless && action != Action::Take { 5 } else { 30 }),
         };
         let gives_up = error.is_final()
-            || (!refused
+            || (!harmless
                 && matches!(action, Action::Take | Action::SetVfs | Action::SetLink)
                 && tries >= if error.may_be_early() { EARLY_TRIES } else { DISRUPTIVE_TRIES });
         let retry = (!gives_up).then_some(now + Duration::from_secs(seconds));
@@ -157,8 +157,11 @@ mod tests {
             let processes = vec![Process { pid: 1, command: command.into(), pod: None }];
             JobError::InUse(address, HostUse::Open { node: "sda".into(), processes, blocks_unbind: false })
         };
-        let (error, display) =
-            (JobError::Failed(Cause::NotStored), JobError::InUse(address, HostUse::BootDisplay));
+        let (error, unstored) = (
+            JobError::Failed(Cause::NoEffect(pcie_vfio::Op::Reset { address })),
+            JobError::Failed(Cause::NotStored),
+        );
+        let display = JobError::InUse(address, HostUse::BootDisplay);
         let failed = |retries| Attempt::Failed { error: error.clone(), retries };
         let (take, other) = (StepKind::Take(Vec::new()), StepKind::RestoreAutoprobe);
         // The seconds at which it failed, the state just after the last, and the second of the next try.
@@ -167,6 +170,13 @@ mod tests {
             (&take, &error, &[0], failed(true), Some(1)),
             (&take, &error, &[0, 1], failed(true), Some(3)),
             (&take, &error, &[0, 1, 3], failed(false), None),
+            (
+                &take,
+                &unstored,
+                &[0, 1, 3],
+                Attempt::Failed { error: unstored.clone(), retries: true },
+                Some(7),
+            ),
             (&other, &error, &[0, 1, 3, 7, 15, 31, 61], failed(true), Some(91)),
             (&take, &display, &[0, 1, 3, 7], Attempt::Refused(display.clone()), Some(15)),
             (&other, &display, &[0, 1, 3, 7], Attempt::Refused(display.clone()), Some(12)),

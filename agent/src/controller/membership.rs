@@ -81,18 +81,25 @@ impl Membership {
     pub(crate) fn step(&mut self, cx: &mut Context<'_>, pfs: &Pfs, bindings: &mut Bindings) {
         self.appeared
             .retain(|address, _| cx.inventory.functions.get(address).is_some_and(|it| it.driver.is_none()));
+        let leased = Vec::from_iter(cx.records.units.values().filter(|unit| unit.lease.is_some()).cloned());
         for (id, wanted) in &cx.desired.units {
             let vf = || cx.inventory.functions[&wanted.functions[0]].vf;
             let is_unit = wanted.functions.iter().any(|address| cx.desired.unit_of.contains_key(address));
             if let Some(refusal) = wanted.refusal.clone() {
                 cx.problem(wanted.rule.origin.refuses(*id, *refusal));
             } else if !is_unit && vf().is_none_or(|vf| pfs.vfs_are_ready(cx, vf.parent)) {
-                self.step_candidate(cx, *id, bindings);
+                self.step_candidate(cx, *id, &leased, bindings);
             }
         }
     }
 
-    fn step_candidate(&mut self, cx: &mut Context<'_>, id: UnitId, bindings: &mut Bindings) {
+    fn step_candidate(
+        &mut self,
+        cx: &mut Context<'_>,
+        id: UnitId,
+        leased: &[Arc<UnitRecord>],
+        bindings: &mut Bindings,
+    ) {
         let DesiredUnit { rule, functions, .. } = &cx.desired.units[&id];
         let functions = &cx.inventory.present(functions.iter().copied());
         let addresses = functions.iter().map(|function| function.address);
@@ -108,7 +115,7 @@ impl Membership {
             }),
         }
         let own = &cx.records.functions[&functions[0].address].fingerprint;
-        let same_hardware = cx.records.units.values().filter(|unit| unit.functions[0].is(own));
+        let same_hardware = leased.iter().filter(|unit| unit.functions[0].is(own));
         let mut leases = same_hardware.filter_map(|unit| unit.lease.as_ref());
         let namesake = || {
             let name = rule.assignment.pool().filter(|_| rule.settings.template.is_some())?.0;

@@ -27,7 +27,7 @@ use super::jobs::Attempt;
 use super::nvme_vfs::NvmeVfs;
 use super::pf_link::PfLinks;
 use super::vf_users::{held_whole, obstacle};
-use crate::device::owed_erase;
+use crate::device::holds_data;
 use crate::job::{Job, JobKind, PfShare};
 use crate::model::{
     Fingerprint, Issue, PfRecord, Removal, Resize, SliceRecord, Step, StepKind, UnitRecord, Wait,
@@ -42,28 +42,28 @@ enum PfState {
     Draining,
     Resizing,
     AutoprobeOff,
-    Failed,
+    Failed { retries: bool },
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Default)]
 struct Conditions {
     busy: bool,
     count_is_wrong: bool,
     autoprobe_is_held: bool,
     needs_boot: bool,
-    failed: bool,
+    attempt: Attempt,
     holding_off: bool,
     unbound: bool,
 }
 
 impl PfState {
-    fn of(now: Conditions) -> Self {
-        match now {
+    fn of(now: &Conditions) -> Self {
+        match *now {
             Conditions { busy: true, .. } => Self::Resizing,
             Conditions { count_is_wrong: false, autoprobe_is_held: true, .. } => Self::AutoprobeOff,
             Conditions { count_is_wrong: false, .. } => Self::Steady,
             Conditions { needs_boot: true, .. } => Self::WaitingForBoot,
-            Conditions { failed: true, .. } => Self::Failed,
+            Conditions { attempt: Attempt::Failed { retries, .. }, .. } => Self::Failed { retries },
             Conditions { holding_off: true, .. } => Self::HoldingOff,
             Conditions { unbound: true, .. } => Self::WaitingForDriver,
             _ => Self::Draining,
@@ -106,7 +106,9 @@ impl Pfs {
     pub(crate) fn expected_vfs(&self, pf: Address) -> u16 {
         use PfState::*;
         match self.states.get(&pf) {
-            Some((HoldingOff | WaitingForDriver | Draining | Resizing, count)) => *count,
+            Some((HoldingOff | WaitingForDriver | Draining | Resizing | Failed { retries: true }, count)) => {
+                *count
+            }
             _ => 0,
         }
     }
@@ -165,12 +167,12 @@ impl Pfs {
         if changed_by_others && cx.jobs.failing_since(&step).is_none() {
             self.hold_offs.begin(address, cx.now);
         }
-        let state = PfState::of(Conditions {
+        let state = PfState::of(&Conditions {
             busy,
             count_is_wrong,
             autoprobe_is_held: record.autoprobe.is_some(),
             needs_boot: only_at_boot && !restores_count && !cx.records.node.config_from_boot,
-            failed: matches!(cx.attempt(&step), Attempt::Failed { .. }),
+            attempt: cx.attempt(&step),
             holding_off: self.hold_offs.holds(cx, address),
             unbound: function.driver.is_none() || (wanted > 0 && self.nvme.is_unread(address)),
         });
@@ -187,7 +189,7 @@ impl Pfs {
             PfState::WaitingForBoot => cx.wait(step, Wait::NextBoot),
             PfState::HoldingOff => cx.wait(step, Wait::AfterResize),
             PfState::WaitingForDriver => cx.wait(step, Wait::PfDriver(address)),
-            PfState::Draining | PfState::Failed if !cx.backs_off(&step) => {
+            PfState::Draining | PfState::Failed { .. } if !cx.backs_off(&step) => {
                 match obstacle(cx, pf).or_else(|| held_whole(cx, address).filter(|_| pf.needs_script)) {
                     Some(wait) => cx.wait(step, wait),
                     None => {
@@ -208,7 +210,7 @@ impl Pfs {
                     }
                 }
             }
-            PfState::Draining | PfState::Failed | PfState::Resizing => {}
+            PfState::Draining | PfState::Failed { .. } | PfState::Resizing => {}
         }
         (state, wanted)
     }
@@ -243,8 +245,7 @@ fn target(cx: &mut Context<'_>, pf: &Pf, seen: Fingerprint) -> Option<Target> {
 /// A drive that is yet to be erased counts as leased.
 fn has_lease_at_or_above(cx: &Context<'_>, pf: Address, index: u16) -> bool {
     let on_a_vf = |it: &SliceRecord| it.card == pf.into() && it.slice.parent != it.card;
-    let is_needed =
-        |unit: &UnitRecord| unit.lease.is_some() || owed_erase(cx.host(), &unit.functions[0]).is_some();
+    let is_needed = |unit: &UnitRecord| unit.lease.is_some() || holds_data(cx.host(), unit);
     cx.records.units.values().filter(|unit| is_needed(unit)).any(|unit| match unit.functions[0].vf {
         Some(vf) => vf.parent == pf && vf.index >= index,
         None => cx.records.slices.get(&unit.primary()).is_some_and(|record| on_a_vf(record)),
@@ -305,31 +306,39 @@ pub(crate) fn on_job_done(cx: &mut Context<'_>, job: &Job) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{Cause, JobError};
 
     #[test]
     fn transitions() {
-        let right = Conditions::default();
-        let wrong = Conditions { count_is_wrong: true, ..right };
+        let right = Conditions::default;
+        let wrong = || Conditions { count_is_wrong: true, ..right() };
+        let failed = |retries| Attempt::Failed { error: JobError::Failed(Cause::NotStored), retries };
         for (conditions, state) in [
-            (right, PfState::Steady),
+            (right(), PfState::Steady),
             (
-                Conditions { needs_boot: true, failed: true, holding_off: true, unbound: true, ..right },
+                Conditions {
+                    needs_boot: true,
+                    attempt: failed(true),
+                    holding_off: true,
+                    unbound: true,
+                    ..right()
+                },
                 PfState::Steady,
             ),
-            (wrong, PfState::Draining),
-            (Conditions { needs_boot: true, failed: true, ..wrong }, PfState::WaitingForBoot),
-            (Conditions { holding_off: true, unbound: true, ..wrong }, PfState::HoldingOff),
-            (Conditions { unbound: true, ..wrong }, PfState::WaitingForDriver),
-            (Conditions { busy: true, needs_boot: true, ..wrong }, PfState::Resizing),
-            (Conditions { busy: true, autoprobe_is_held: true, ..right }, PfState::Resizing),
+            (wrong(), PfState::Draining),
+            (Conditions { needs_boot: true, attempt: failed(true), ..wrong() }, PfState::WaitingForBoot),
+            (Conditions { holding_off: true, unbound: true, ..wrong() }, PfState::HoldingOff),
+            (Conditions { unbound: true, ..wrong() }, PfState::WaitingForDriver),
+            (Conditions { busy: true, needs_boot: true, ..wrong() }, PfState::Resizing),
+            (Conditions { busy: true, autoprobe_is_held: true, ..right() }, PfState::Resizing),
             (
-                Conditions { failed: true, autoprobe_is_held: true, holding_off: true, ..wrong },
-                PfState::Failed,
+                Conditions { attempt: failed(false), autoprobe_is_held: true, holding_off: true, ..wrong() },
+                PfState::Failed { retries: false },
             ),
-            (Conditions { autoprobe_is_held: true, ..wrong }, PfState::Draining),
-            (Conditions { autoprobe_is_held: true, ..right }, PfState::AutoprobeOff),
+            (Conditions { autoprobe_is_held: true, ..wrong() }, PfState::Draining),
+            (Conditions { autoprobe_is_held: true, ..right() }, PfState::AutoprobeOff),
         ] {
-            assert_eq!(PfState::of(conditions), state, "{conditions:?}");
+            assert_eq!(PfState::of(&conditions), state, "{conditions:?}");
         }
     }
 }

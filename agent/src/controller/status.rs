@@ -1,6 +1,7 @@
 //! How things stand after a pass.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::device::{Grant, Readiness};
 use crate::model::{Problem, Reason, Records, Serve, Step, UnitId, UnitRecord};
@@ -33,7 +34,7 @@ pub(crate) struct UnitStatus {
     pub(crate) readiness: Readiness,
     pub(crate) unhealthy: Option<Reason>,
     /// None while it has no nodes that are its own.
-    pub(crate) grant: Option<Grant>,
+    pub(crate) grant: Option<Arc<Grant>>,
 }
 
 /// The one word that agentctl shows for a unit. `health` has the diagram.

@@ -1,6 +1,6 @@
 //! What the config asks of one VF.
 
-use pcie_vfio::{Address, Function, Guid, LinkSettings, LinkType, Mac, Vf, VfSettings};
+use pcie_vfio::{Address, Function, Guid, LinkSettings, LinkType, Mac, Vf, VfSettings, VlanProtocol};
 use sha2::{Digest, Sha256};
 
 use super::Context;
@@ -32,10 +32,20 @@ pub(super) fn wanted(cx: &Context<'_>, rule: &SriovRule, pf: &Function, vf: Vf) 
     let mac = pick(&rule.vf.macs, vf, || Some(Mac(stable("mac", machine?, vf))));
     let guid = pick(&rule.vf.guids, vf, || Some(Guid(u64::from_be_bytes(stable("guid", machine?, vf)))));
     let (mac, guid) = if link_type == Some(LinkType::Infiniband) { (None, guid) } else { (mac, None) };
-    Wanted {
-        settings: VfSettings { mac, guid, ..rule.vf.settings.clone() },
-        link: LinkSettings { mtu: rule.vf.mtu, ..LinkSettings::default() },
+    let mut settings = VfSettings { mac, guid, ..rule.vf.settings.clone() };
+    match rule.vf.vlans.get(usize::from(vf.index)) {
+        // Drivers refuse a priority or a protocol for a VF that has no VLAN.
+        Some(0) => {
+            settings = VfSettings {
+                vlan: Some(0),
+                qos: settings.qos.and(Some(0)),
+                vlan_protocol: settings.vlan_protocol.and(Some(VlanProtocol::Customer)),
+                ..settings
+            }
+        }
+        listed => settings.vlan = listed.copied().or(settings.vlan),
     }
+    Wanted { settings, link: LinkSettings { mtu: rule.vf.mtu, ..LinkSettings::default() } }
 }
 
 /// Reports what the rule asks for and this PF's VFs cannot have.

@@ -36,7 +36,7 @@ pub(super) fn diagnose(
     let mut issues = Vec::from_iter(addresses.chain(force).filter_map(ambiguous));
     if !matched && issues.is_empty() {
         let similar_interface = included.iter().find_map(|test| match test {
-            Test::Interface(name) => similar_interface(matcher.host.records, name),
+            Test::Interface(name) => similar_interface(matcher.host.records, &name.text),
             _ => None,
         });
         let selectors = scope.include.iter().map(Selector::to_string).collect();
@@ -59,7 +59,7 @@ fn beyond_last_vf(selector: &Selector, matcher: &Matcher<'_>) -> Option<Issue> {
     let (indexes, others): (Vec<_>, Vec<_>) =
         selector.0.iter().partition(|criterion| matches!(criterion.0[..], [Test::Vf(_)]));
     let test @ Test::Vf(ranges) = &indexes.first()?.0[0] else { return None };
-    let functions = matcher.host.inventory.functions.values();
+    let functions = matcher.candidates(selector, Role::Take).into_iter();
     let vfs = functions.filter(|function| matcher.all(others.iter().copied(), function, Role::Take));
     let last = vfs.filter_map(|function| function.vf).map(|vf| vf.index).max()?;
     (*ranges.last()?.end() > last).then(|| Issue::BeyondLastVf(test.to_string(), last))

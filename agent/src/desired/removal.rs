@@ -2,7 +2,7 @@
 
 use super::{Desired, Verdict};
 use crate::device::{Host, is_on_its_driver};
-use crate::model::{Kind, Removal, UnitId, UnitRecord};
+use crate::model::{Assignment, Kind, Removal, UnitId, UnitRecord};
 
 /// A rule that does not fit the host is no reason. `lost` is set if the unit's hardware is gone or replaced.
 pub(crate) fn reason_to_remove(
@@ -23,7 +23,8 @@ pub(crate) fn reason_to_remove(
         };
         let assignment = &rule.assignment;
         let changed = wanted_id != id || lost || !wanted.functions.iter().copied().eq(unit.addresses());
-        let moved = (!assignment.is_like(&unit.assignment)).then(|| Removal::Move(assignment.clone()));
+        let moved =
+            (!assignment.is_like(&unit.assignment)).then(|| reason_to_move(&unit.assignment, assignment));
         let functions = host.inventory.present(unit.addresses().filter(|_| rule.settings.plain_driver));
         let on_variant = functions.iter().any(|it| it.on_vfio() && !is_on_its_driver(it, &rule.settings));
         let why = moved.or(changed.then_some(Removal::HardwareChanged));
@@ -44,4 +45,12 @@ pub(crate) fn reason_to_remove(
     let restore = || present.and_then(|function| host.undo_plan(function));
     (resized_away || !kept)
         .then(|| restore().map_or(Removal::Unwanted, |it| Removal::GiveBack(it.original.driver)))
+}
+
+fn reason_to_move(from: &Assignment, to: &Assignment) -> Removal {
+    match from.pool().zip(to.pool()).filter(|(old, new)| old.0 == new.0) {
+        None => Removal::Move(to.clone()),
+        Some(_) if from.kind() != to.kind() => Removal::Driver(to.kind()),
+        Some((_, (_, serve))) => Removal::Serve(serve),
+    }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use pcie_vfio::{Address, Driver, Function, PciAddress};
 
 use crate::config::{AddressPattern, Criterion, Selector, Test};
 use crate::device::Host;
-use crate::model::{Records, RequestError};
+use crate::model::{FunctionRecord, Records, RequestError};
 
 pub(super) struct Matcher<'a> {
     pub(super) host: Host<'a>,
@@ -14,6 +15,8 @@ pub(super) struct Matcher<'a> {
     taken_names: BTreeMap<&'a str, Address>,
     /// Addresses, with the domain zeroed, that more than one domain has.
     shared: BTreeSet<Address>,
+    /// By their PF.
+    vfs: BTreeMap<Address, Vec<&'a Function>>,
 }
 
 /// What a selector is for.
@@ -43,7 +46,11 @@ impl<'a> Matcher<'a> {
         let shared = elsewhere.map(|address| Address::from(PciAddress { domain: 0, ..address }));
         let shared =
             shared.filter(|short| inventory.functions.contains_key(short) | !seen.insert(*short)).collect();
-        Self { host, taken_names: taken_names.collect(), shared }
+        let mut vfs = BTreeMap::<_, Vec<_>>::new();
+        for function in inventory.functions.values() {
+            function.vf.inspect(|vf| vfs.entry(vf.parent).or_default().push(&**function));
+        }
+        Self { host, taken_names: taken_names.collect(), shared, vfs }
     }
 
     /// Everything that a short address could mean, if that is more than one function.
@@ -53,7 +60,20 @@ impl<'a> Matcher<'a> {
     }
 
     pub(super) fn find(&self, selectors: &[Selector], role: Role) -> impl Iterator<Item = &'a Function> {
-        self.host.inventory.functions.values().map(|it| &**it).filter(move |it| self.any(selectors, it, role))
+        let candidates = selectors.iter().flat_map(|selector| self.candidates(selector, role));
+        let once =
+            candidates.sorted_by_key(|it| it.address).dedup_by(|one, other| one.address == other.address);
+        once.filter(move |it| self.any(selectors, it, role))
+    }
+
+    /// Those that it could match. A host with many VFs has many rules, and each is for the VFs of a few PFs.
+    pub(super) fn candidates(&self, selector: &Selector, role: Role) -> Vec<&'a Function> {
+        match selector.0.iter().find(|criterion| matches!(criterion.0[0], Test::Parent(_))) {
+            Some(parent) => {
+                self.vfs.values().filter(|vfs| self.all([parent], vfs[0], role)).flatten().copied().collect()
+            }
+            None => self.host.inventory.functions.values().map(|it| &**it).collect(),
+        }
     }
 
     pub(super) fn any(&self, selectors: &[Selector], function: &Function, role: Role) -> bool {
@@ -83,22 +103,13 @@ impl<'a> Matcher<'a> {
                     && device.is_none_or(|device| device == function.id.device)
             }
             Test::Class(prefix, digits) => function.class.0 >> (24 - 4 * digits) == *prefix,
-            Test::Interface(name) => {
-                let named = record().is_some_and(|record| record.interfaces.contains(name));
+            Test::Interface(pattern) => {
+                let mut named =
+                    record().into_iter().flat_map(|it| &it.interfaces).filter(|name| pattern.matches(name));
                 let own = |taken: &Address| *taken == function.address || function.on_vfio();
-                named && (role != Role::Take || self.taken_names.get(name.as_str()).is_none_or(own))
+                named.any(|name| role != Role::Take || self.taken_names.get(name.as_str()).is_none_or(own))
             }
-            Test::Serial(wanted) => {
-                let bare = |serial: &str| {
-                    serial.to_ascii_lowercase().trim_start_matches("0x").replace(['-', ':'], "")
-                };
-                record().is_some_and(|record| {
-                    let print = &record.fingerprint;
-                    let pcie = print.pcie_serial.filter(|_| print.vf.is_none());
-                    print.serials().any(|serial| serial.eq_ignore_ascii_case(wanted))
-                        || pcie.is_some_and(|serial| format!("{serial:016x}") == bare(wanted))
-                })
-            }
+            Test::Serial(wanted) => record().is_some_and(|record| record.fingerprint.has_serial(wanted)),
             Test::Slot(slot) => {
                 self.host.inventory.slot_of(function).is_some_and(|own| own.eq_ignore_ascii_case(slot))
             }
@@ -135,7 +146,7 @@ pub(crate) fn similar_interface(records: &Records, name: &str) -> Option<String>
     scored.min().filter(|(distance, known)| *distance <= 2 && *known != name).map(|(_, known)| known.clone())
 }
 
-/// The function that an operator's address, UUID or interface name stands for, present or remembered.
+/// The function that an operator's address, UUID, interface name or serial stands for, present or remembered.
 pub(crate) fn find_function(host: Host<'_>, text: &str) -> Result<Address, RequestError> {
     let (Host { inventory, records }, node, text) = (host, &host.records.node, text.trim());
     let is_known =
@@ -148,11 +159,17 @@ pub(crate) fn find_function(host: Host<'_>, text: &str) -> Result<Address, Reque
             let known = inventory.functions.keys().chain(records.functions.keys()).chain(noted);
             known.copied().filter(|address| pattern.matches(*address)).collect()
         }
-        Err(error) if text.contains(':') => return Err(RequestError::BadAddress(error.to_string())),
-        Err(_) => {
-            let named =
-                records.functions.iter().filter(|(_, record)| record.interfaces.iter().any(|it| it == text));
-            named.map(|(address, _)| *address).collect()
+        Err(error) => {
+            let with = |test: &dyn Fn(&FunctionRecord) -> bool| {
+                let found = records.functions.iter().filter(|(_, record)| test(record));
+                Some(BTreeSet::from_iter(found.map(|(address, _)| *address)))
+                    .filter(|found| !found.is_empty())
+            };
+            let by_name = with(&|record| record.interfaces.iter().any(|it| it == text));
+            match by_name.or_else(|| with(&|record| record.fingerprint.has_serial(text))) {
+                None if text.contains(':') => return Err(RequestError::BadAddress(error.to_string())),
+                found => found.unwrap_or_default(),
+            }
         }
     };
     match Vec::from_iter(found)[..] {

@@ -3,7 +3,7 @@
 use pcie_vfio::Address;
 
 use super::Host;
-use crate::model::{DriveRecord, Fingerprint, FunctionRecord, OwedErase};
+use crate::model::{DriveRecord, Fingerprint, FunctionRecord, OwedErase, UnitRecord};
 
 /// With its key. Of two ports of one drive, only the one that was seen first has it.
 pub(crate) fn drive_record<'a>(host: Host<'a>, drive: &Fingerprint) -> Option<(u64, &'a DriveRecord)> {
@@ -19,6 +19,11 @@ pub(crate) fn drive_record<'a>(host: Host<'a>, drive: &Fingerprint) -> Option<(u
 
 pub(crate) fn owed_erase<'a>(host: Host<'a>, drive: &Fingerprint) -> Option<&'a OwedErase> {
     drive_record(host, drive)?.1.owed.as_ref()
+}
+
+/// Whether it is a drive that is yet to be erased.
+pub(crate) fn holds_data(host: Host<'_>, unit: &UnitRecord) -> bool {
+    owed_erase(host, &unit.functions[0]).is_some()
 }
 
 /// Whether the function at that address is known to be the one that is remembered there.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
 use pcie_vfio::{Address, Function};
 use serde_json::json;
 
@@ -18,7 +17,7 @@ pub(crate) struct Grant {
     /// What its consumers call it.
     pub(crate) address: Address,
     /// The nodes of its groups, that of `address` first.
-    groups: Vec<String>,
+    groups: Box<[String]>,
     cdevs: Vec<String>,
     vhost: bool,
     /// The names of its RDMA device and of its nodes.
@@ -39,7 +38,11 @@ impl Grant {
             (&inventory.functions[&unit.primary()], unit.assignment.kind().has_vfio_nodes());
         let cdevs = unit.addresses().filter(|_| vfio && settings.nodes != Nodes::Group);
         let cdevs: Option<Vec<_>> = cdevs.map(|address| inventory.functions[&address].cdev_node()).collect();
-        let groups = unit.addresses().filter(|_| vfio && settings.nodes != Nodes::Iommufd);
+        let (members, mut groups) =
+            (unit.addresses().filter(|_| vfio && settings.nodes != Nodes::Iommufd), Vec::new());
+        for node in members.filter_map(|address| inventory.functions[&address].group_node()) {
+            groups.extend((!groups.contains(&node)).then_some(node));
+        }
         let info = inventory.driver_info.get(&primary.address).filter(|_| settings.rdma);
         let rdma = info.map(|info| info.rdma.clone()).unwrap_or_default();
         if settings.rdma && rdma.is_empty() {
@@ -51,10 +54,7 @@ impl Grant {
         } else {
             Ok(Self {
                 address: primary.address,
-                groups: groups
-                    .filter_map(|address| inventory.functions[&address].group_node())
-                    .unique()
-                    .collect(),
+                groups: groups.into(),
                 cdevs: cdevs.unwrap_or_default(),
                 vhost: settings.vhost_net,
                 rdma,

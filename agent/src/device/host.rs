@@ -39,6 +39,12 @@ impl<'a> Host<'a> {
         leaked.filter(|(boot, _)| *boot == self.inventory.boot).map_or(0, |(_, count)| *count)
     }
 
+    /// Of a VF or a mediated device.
+    pub(crate) fn parent_of(self, subject: Subject) -> Option<Subject> {
+        let function = self.inventory.functions.get(&subject.to_string().parse().ok()?)?;
+        function.parent().map(Subject::from).or_else(|| Some((&function.slice.as_ref()?.parent).into()))
+    }
+
     pub(crate) fn expect_idle(self, addresses: impl IntoIterator<Item = Address>) -> Vec<ExpectedIdle> {
         let idle =
             |function: Arc<_>| ExpectedIdle { count: self.idle_count(&function), function, forced: false };

@@ -15,7 +15,7 @@ mod vfio_pci;
 
 pub(crate) use companions::{report_of_units, request_for_units};
 pub(crate) use containers::ClaimedUnits;
-pub(crate) use drive::{drive_record, is_identified, owed_erase};
+pub(crate) use drive::{drive_record, holds_data, is_identified, owed_erase};
 pub(crate) use driver::{is_on_its_driver, vfio_driver};
 pub(crate) use grant::Grant;
 pub(crate) use guard::{Objection, TakePermit, check_take};

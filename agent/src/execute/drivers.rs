@@ -61,8 +61,9 @@ fn put_back(executor: &mut Executor<'_>, restore: &Restore) -> Result<bool, JobE
     // An override makes a driver take hardware that it does not know, so it is the last resort.
     let driver = original.driver.as_ref().filter(|driver| root.has_driver(driver));
     let pinned = driver.filter(|_| pin).cloned();
-    executor.op(set_override(if pinned.is_some() { &pinned } else { &original.driver_override }))?;
+    // In this order, so that a crash leaves no function on VFIO whose override would let the host's driver have it.
     unbind(executor, address)?;
+    executor.op(set_override(if pinned.is_some() { &pinned } else { &original.driver_override }))?;
     match driver {
         Some(driver) => bind(executor, address, driver)?,
         None if original.reprobe || original.driver.is_some() => drop(executor.op(Op::Reprobe { address })?),

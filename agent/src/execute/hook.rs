@@ -6,12 +6,13 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::job::Hook;
-use crate::model::{HookError, printable};
+use crate::model::{HookError, quote_output};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The end of its output goes into the pod's events, which the API server cuts at 1 KiB.
@@ -20,9 +21,14 @@ const POLL: Duration = Duration::from_millis(10);
 
 pub(super) fn run(hook: &Hook) -> Result<(), HookError> {
     let mut output = Vec::new();
-    let status = supervise(hook, &mut output)
-        .map_err(|error| HookError::NotRun(hook.argv[0].clone(), error.to_string()))?;
-    let output = printable(String::from_utf8_lossy(&output).trim());
+    let status = supervise(hook, &mut output).map_err(|error| {
+        HookError::NotRun(hook.argv[0].split(char::is_whitespace).take(1).collect(), error.to_string())
+    })?;
+    // On one line, so that it cannot pass for more lines of the log.
+    let output = String::from_utf8_lossy(&output);
+    let lines =
+        output.split(['\n', '\r']).map(|line| line.trim().replace('\t', " ")).filter(|line| !line.is_empty());
+    let output = quote_output(&lines.format(" | ").to_string());
     match status {
         Some(status) if status.success() => Ok(()),
         Some(status) => Err(HookError::Exited(status.into_raw(), output)),
@@ -90,7 +96,7 @@ mod tests {
     fn a_failure_keeps_the_end_of_the_output_on_one_line() {
         let error = shell("seq 100000; echo no clock >&2; exit 3", Duration::from_secs(60)).unwrap_err();
         assert!(
-            error.starts_with("failed with exit status: 3: ") && error.ends_with("100000\\nno clock"),
+            error.starts_with("failed with exit status: 3: ") && error.ends_with("100000 | no clock»"),
             "{error}"
         );
         assert!(error.len() < 2 * KEPT_OUTPUT);

@@ -34,6 +34,16 @@ pub(crate) enum Event {
     StartFailed(UnitId, Tenant, RequestError),
 }
 
+/// An event as watchers get it.
+#[derive(Debug, Clone)]
+pub(crate) struct Occurrence {
+    /// Seconds since 1970.
+    pub(crate) at: u64,
+    pub(crate) event: Event,
+    /// Of its subject, which may be gone by the time that it is shown.
+    pub(crate) parent: Option<Subject>,
+}
+
 impl Event {
     /// The protocol's word for it.
     pub(crate) fn kind(&self) -> String {
@@ -67,6 +77,7 @@ impl Event {
     }
 
     pub(crate) fn is_warning(&self) -> bool {
-        matches!(self, Self::Failed(..) | Self::StartFailed(..) | Self::Quarantined(..) | Self::Unhealthy(..))
+        matches!(self, Self::Failed(..) | Self::StartFailed(..) | Self::Quarantined(..))
+            || matches!(self, Self::Unhealthy(_, why) if !why.was_asked_for())
     }
 }

@@ -71,6 +71,14 @@ impl Fingerprint {
             .chain(pcie)
             .filter(|_| self.vf.is_none() && !self.address.is_mdev())
     }
+
+    /// In either case, and a PCIe serial with dashes, colons or neither.
+    pub(crate) fn has_serial(&self, wanted: &str) -> bool {
+        let bare = || wanted.to_ascii_lowercase().trim_start_matches("0x").replace(['-', ':'], "");
+        let pcie = self.pcie_serial.filter(|_| self.vf.is_none());
+        self.serials().any(|serial| serial.eq_ignore_ascii_case(wanted))
+            || pcie.is_some_and(|serial| format!("{serial:016x}") == bare())
+    }
 }
 
 impl fmt::Display for Fingerprint {

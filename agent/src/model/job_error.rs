@@ -57,6 +57,11 @@ impl JobError {
         )
     }
 
+    /// Whether the job has ended before it touched anything, so that it can be tried any number of times.
+    pub(crate) fn is_harmless(&self) -> bool {
+        self.is_refusal() || *self == Self::Failed(Cause::NotStored)
+    }
+
     pub(crate) fn forbids_bus_reset(&self) -> bool {
         matches!(self, Self::Failed(Cause::Op(Op::ResetBus { .. }, error)) if error.errno == Errno::ENOTTY as i32)
     }

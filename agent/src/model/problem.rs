@@ -136,6 +136,9 @@ pub(crate) enum Issue {
     )]
     #[strum(message = "remove the key for it")]
     NotEarly,
+    #[display("{}: {_2}", printable(_1))]
+    #[strum(message = "install it there and make it executable; until then the hook fails each time")]
+    HookMissing(HookKind, String, String),
     #[display("{why}")]
     #[strum(message = "see the journal of pcie-shim or pcie-dra")]
     NotServed {
@@ -258,7 +261,7 @@ impl Problem {
                 ProblemKind::Host
             }
             Refused(R::NoHostDriver | R::FoundOnVfio(_)) | NoRoom { .. } => ProblemKind::Host,
-            NeverReset(_) | NarrowLink(_) | WillErase(..) => ProblemKind::Notice,
+            NeverReset(_) | NarrowLink(_) | WillErase(..) | HookMissing(..) => ProblemKind::Notice,
             Refused(_) | AmbiguousAddress(..) => ProblemKind::Refused,
             Failed { .. } | Unwritable(..) | NoMetrics(..) => ProblemKind::Failed,
             Stuck(..) => ProblemKind::Stuck,
@@ -320,6 +323,7 @@ impl Problem {
             LostLease(id, tenant, _) => format!("{tenant} lost {id}"),
             CannotStart(tenant, _) => format!("{tenant} cannot start"),
             CannotClean(tenant, _) => format!("{it} cannot be cleaned after {tenant}"),
+            HookMissing(hook, ..) => format!("the program of a `{hook}` hook cannot be run"),
             NotEarly => format!("`early` does not apply to {it}"),
             NotServed { pool, .. } => format!("{pool} is not served in full"),
             Unwritable(folder, _) | StoreUnwritable { folder, .. } => {

@@ -7,8 +7,8 @@ use pcie_nvme::Unfit;
 use pcie_vfio::{Address, Driver, GroupId, Parent, Vf};
 
 use super::{
-    Assignment, Doubt, Fingerprint, HostUse, JobError, Offline, PoolName, Process, Refusal, Tenant, Usage,
-    list, printable,
+    Assignment, Doubt, Fingerprint, HostUse, JobError, Kind, Offline, PoolName, Process, Refusal, Serve,
+    Tenant, Usage, list, printable,
 };
 
 #[derive(Debug, Clone, PartialEq, Display)]
@@ -123,6 +123,13 @@ pub(crate) enum Reason {
     Offline(Offline),
 }
 
+impl Reason {
+    /// Nothing is wrong with the unit: an operator wants it out of service.
+    pub(crate) fn was_asked_for(&self) -> bool {
+        matches!(self, Self::Draining(_) | Self::Cordoned)
+    }
+}
+
 /// Reads on from "take it out of its pool".
 #[derive(Debug, Clone, PartialEq, Display)]
 pub(crate) enum Removal {
@@ -134,6 +141,10 @@ pub(crate) enum Removal {
     PlainDriver,
     #[display("to move it to {_0}")]
     Move(Assignment),
+    #[display("to offer it with driver = \"{_0}\"")]
+    Driver(Kind),
+    #[display("to offer it with serve = \"{_0}\"")]
+    Serve(Serve),
     #[display("to stop offering its function in {_0}")]
     Companion(PoolName),
     #[display("to take its hardware as it is now")]

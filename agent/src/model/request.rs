@@ -54,6 +54,8 @@ pub(crate) enum Outcome {
     Accepted,
     #[display("{subject} is {}{state}", if *changed { "" } else { "already " })]
     Set { subject: Subject, state: AdminState, changed: bool },
+    #[display("{pool}: {} {changed} of its {total} units", if *state == AdminState::Cordoned { "cordoned" } else { "uncordoned" })]
+    SetPool { pool: PoolName, state: AdminState, changed: usize, total: usize },
     #[display("{_0} is in service once it is cleaned")]
     StillCleaning(UnitId),
     #[display("{_0} is reset")]
@@ -82,12 +84,20 @@ pub(crate) enum RequestError {
     BadAddress(String),
     #[display("{_0:?} could mean {}\n  help: give the full address", list(_1))]
     Ambiguous(String, Vec<Address>),
-    #[display("there is no device {_0:?}\n  help: {}", _1.as_ref().map_or("`agentctl list` shows addresses and interfaces".into(), |name| format!("did you mean {name:?}?")))]
+    #[display("there is no device {_0:?}\n  help: {}", match _1 {
+        Some(name) => format!("did you mean {name:?}?"),
+        None if _0.contains('/') => "`cordon` and `uncordon` also take a pool that `agentctl status` shows".into(),
+        None => "`agentctl list` shows addresses, interfaces and serials".into(),
+    })]
     NoSuchDevice(String, Option<String>),
     #[display(
         "{_0} is no unit, and the agent touches nothing else\n  help: `agentctl bind {_0}` makes it one"
     )]
     NoUnit(Address),
+    #[display(
+        "{_0} is a pool, and this is done to one device at a time\n  help: `agentctl list --pool {_0}` names them"
+    )]
+    NotForPool(PoolName),
     #[display(
         "{_0} is not idle: {_1}\n  help: end that holder first; `agentctl cordon {_0}` keeps new ones away"
     )]

@@ -6,7 +6,9 @@ use derive_more::Display;
 use pcie_nvme::Progress;
 use pcie_vfio::{Address, Driver, LinkSettings, Owner, Slice};
 
-use super::{Assignment, Holder, HostUse, JobError, Reason, Removal, Serve, Subject, Tenant, UnitId, list};
+use super::{
+    Assignment, Holder, HostUse, JobError, PoolName, Reason, Removal, Serve, Subject, Tenant, UnitId, list,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Step {
@@ -105,6 +107,13 @@ impl Step {
             StepKind::Reset | StepKind::Probe => Action::Reset,
             StepKind::SetOwner(_) => Action::SetOwner,
         }
+    }
+
+    pub(crate) fn pool(&self) -> Option<&PoolName> {
+        let (StepKind::Offer(assignment) | StepKind::Withdraw(assignment, _)) = &self.kind else {
+            return None;
+        };
+        assignment.pool().map(|(name, _)| name)
     }
 
     /// Whether the config asks for it, so that `apply` waits for it. Leases and cordons take their own course.

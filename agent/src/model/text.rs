@@ -36,3 +36,21 @@ pub(crate) fn cut(text: impl ToString, most: usize) -> String {
     }
     characters[..most / 2].iter().chain(&['…']).chain(&characters[characters.len() - most / 2..]).collect()
 }
+
+/// What a program has printed, in marks by which [`without_output`] finds it in any text. Nothing stays nothing.
+pub(crate) fn quote_output(output: &str) -> String {
+    if output.is_empty() {
+        String::new()
+    } else {
+        format!("«{}»", printable(output).replace(['«', '»'], "'"))
+    }
+}
+
+/// A hook can print a password. Without the closing mark, the rest of the line goes.
+pub(crate) fn without_output(text: &str) -> String {
+    let part = |part: &str| match part.split_once('«') {
+        Some((before, rest)) => format!("{before}«removed»{}", if rest.ends_with('\n') { "\n" } else { "" }),
+        None => part.to_owned(),
+    };
+    text.split_inclusive(['»', '\n']).map(part).collect()
+}

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, TryLockError};
+use std::ops::RangeInclusive;
 
 use pcie_vfio::{Address, Function, Kernel, PciHealth, PcieLink, Root, sysfs};
 
 use super::usage::Searches;
 use crate::model::{HealthSample, HealthTargets, Inventory, Moment, WorkerLock, list};
 
-/// VFs fail with their PF far more often than alone, so they take turns.
-const VFS_PER_SAMPLE: usize = 8;
+/// VFs fail with their PF far more often than alone, so they take turns. Up to 1,280 are all read within 25 s.
+const SAMPLES_PER_ROUND: usize = 10;
+const VFS_PER_SAMPLE: RangeInclusive<usize> = 8..=128;
 const SAMPLES_PER_LINK_CHECK: usize = 4;
 
 #[derive(Default)]
@@ -63,11 +65,13 @@ impl HealthReader {
                 sample.no_carrier.insert(function.address);
             }
         }
+        let count =
+            vfs.len().div_ceil(SAMPLES_PER_ROUND).clamp(*VFS_PER_SAMPLE.start(), *VFS_PER_SAMPLE.end());
         let in_turn = vfs
             .iter()
             .cycle()
-            .skip(self.turn.wrapping_mul(VFS_PER_SAMPLE) % vfs.len().max(1))
-            .take(VFS_PER_SAMPLE.min(vfs.len()));
+            .skip(self.turn.wrapping_mul(count) % vfs.len().max(1))
+            .take(count.min(vfs.len()));
         let unhealthy = self.last.functions.keys().filter(|address| vfs.binary_search(address).is_ok());
         for vf in in_turn.chain(unhealthy).collect::<BTreeSet<_>>().into_iter().filter_map(present) {
             let health = health_of(vf);

@@ -1,6 +1,7 @@
 //! The inventory, as a whole snapshot that shares with the last whatever has not changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -65,8 +66,10 @@ impl InventoryReader {
         let (root, last) = (self.kernel.root(), &self.inventory);
         let busy = busy(root);
         let scanned = sysfs::scan(root, &last.functions, |function| scope.covers(function), &busy);
-        let unreadable =
-            scanned.as_ref().err().map(|error| format!("/sys/bus/pci/devices: {}", chain(error)));
+        let is_left_out =
+            |error: &&io::Error| error.kind() == io::ErrorKind::NotFound && self.kernel.is_capture();
+        let error = scanned.as_ref().err().filter(|error| !is_left_out(error));
+        let unreadable = error.map(|error| format!("/sys/bus/pci/devices: {}", chain(error)));
         let functions = scanned.unwrap_or_else(|_| last.functions.clone());
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for function in functions.values() {

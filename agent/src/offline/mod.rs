@@ -1,8 +1,11 @@
 //! What agentctl can tell with no agent running, or from a captured tree. It writes nothing.
 
 pub(crate) mod capture;
+mod collect;
 mod names;
+mod tree;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,6 +13,7 @@ pub use names::Names;
 use pcie_agent_api as api;
 use pcie_vfio::{Kernel, Linux, Root};
 use tonic::Status;
+pub use tree::Entry;
 
 use crate::config::{self, Source, Trust};
 use crate::model::{Issue, Moment, Records};
@@ -76,6 +80,21 @@ impl Host {
         let found = Snapshot { planner: self.found.clone(), ..self.snapshot.clone() };
         view::plan(found, request, &self.config, Trust::Any, &self.kernel)
     }
+
+    /// All that [`Self::open`] reads. In place of a config that does not load, it has the last that did.
+    /// `reports` are more files for it.
+    pub fn capture(&self, reports: Vec<(&str, String)>) -> BTreeMap<PathBuf, Entry> {
+        let (found, sources) = (&self.found.node, &self.snapshot.node().config.sources);
+        collect::collect(&*self.kernel, &found.inventory, sources, found.records.clone(), reports)
+    }
+}
+
+/// What is wrong with the config that these files make up together, each with its help on a second line.
+pub fn validate(files: &[PathBuf]) -> Vec<String> {
+    let errors = config::read_named(files)
+        .and_then(config::parse)
+        .map_or_else(|error| vec![error], |it| config::lint(&it));
+    errors.iter().map(ToString::to_string).collect()
 }
 
 /// Whether the text is a valid config file. `label` is its name in the error.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::handle::ReconcilerHandle;
 use super::messages::{Batch, Input, Purpose};
 use crate::job::{Job, JobKind};
-use crate::model::{Cause, JobError, Moment, ProblemKind, Reason, RequestError, UnitId};
+use crate::model::{Cause, JobError, Moment, Occurrence, ProblemKind, Reason, RequestError, UnitId};
 use crate::offer::Offer;
 use crate::publish::Files;
 use crate::store::{self, Store};
@@ -105,7 +105,7 @@ impl Committer {
             let _ = reply.send(answer.and_then(|outcome| obstacle.map_or(Ok(outcome), Err)));
         }
         batch.snapshots.into_iter().for_each(|(reply, snapshot)| drop(reply.send(snapshot)));
-        for (_, event) in batch.events {
+        for Occurrence { event, .. } in batch.events {
             if event.is_warning() { tracing::warn!("{event}") } else { tracing::info!("{event}") }
         }
         for problem in batch.new_problems {

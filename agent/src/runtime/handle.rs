@@ -9,7 +9,7 @@ use tokio::sync::{broadcast, oneshot, watch};
 
 use super::heartbeats::Heartbeats;
 use super::messages::{Command, Input, Published};
-use crate::model::{Event, Moment, PendingAllocation, Problem, UnitId};
+use crate::model::{Moment, Occurrence, PendingAllocation, Problem, UnitId};
 use crate::offer::{PoolOffer, UnitOffer};
 use crate::view::Snapshot;
 
@@ -22,7 +22,7 @@ pub(crate) struct ReconcilerHandle {
     pub(crate) heartbeats: Heartbeats,
     pub(crate) published: watch::Sender<Published>,
     /// A reader that falls behind loses events, and holds up nobody.
-    pub(crate) events: broadcast::Sender<Arc<[(u64, Event)]>>,
+    pub(crate) events: broadcast::Sender<Arc<[Occurrence]>>,
 }
 
 impl ReconcilerHandle {

@@ -70,7 +70,7 @@ pub(super) struct Batch {
     pub(super) answers: Vec<(Reply, Purpose, Answer)>,
     pub(super) snapshots: Vec<(oneshot::Sender<Snapshot>, Snapshot)>,
     /// Each with its time, in seconds since 1970.
-    pub(super) events: Vec<(u64, Event)>,
+    pub(super) events: Vec<Occurrence>,
     pub(super) new_problems: Vec<Problem>,
 }
 

@@ -196,7 +196,9 @@ impl Reconciler {
         effects.answers.into_iter().for_each(|(ticket, answer)| self.answer(ticket, answer));
         let (node, batch, status) = (&self.planner.node, &mut self.out.batch, effects.status);
         (batch.jobs, self.out.queries, self.due) = (effects.jobs, effects.queries, effects.wake);
-        batch.events = effects.events.into_iter().map(|event| (node.wall, event)).collect();
+        let parent = |event: &Event| node.host().parent_of(event.subject()?);
+        let occurrence = |event| Occurrence { at: node.wall, parent: parent(&event), event };
+        batch.events = effects.events.into_iter().map(occurrence).collect();
         if status.problems != self.status.problems {
             let logged = BTreeSet::from_iter(self.status.problems.iter().map(Problem::to_string));
             batch

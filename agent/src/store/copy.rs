@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::Rows;
-use crate::model::{FORMAT, Unreadable};
+use crate::model::{FORMAT, Records, Unreadable};
 
 /// Ten thousand leased VFs and a full history take a fifth of this.
 const MAX_BYTES: u64 = 64 << 20;
@@ -55,14 +55,32 @@ pub(super) fn write(path: &Path, sequence: u64, exact: bool, records: &Rows) -> 
 }
 
 pub(super) fn write_as(format: u32, path: &Path, sequence: u64, exact: bool, rows: &Rows) -> io::Result<()> {
-    replace(path, 0o644, Durability::Synced, |mut file| {
-        // The rows are JSON already, and serde would parse each again.
-        write!(file, r#"{{"format":{format},"sequence":{sequence},"exact":{exact},"records":{{"#)?;
-        for (index, (key, value)) in rows.iter().enumerate() {
-            file.write_all(if index == 0 { b"" } else { b"," })?;
-            serde_json::to_writer(&mut file, key)?;
-            file.write_all(b":").and_then(|()| file.write_all(value))?;
-        }
-        file.write_all(b"}}")
-    })
+    replace(path, 0o644, Durability::Synced, |file| encode(file, format, sequence, exact, rows))
+}
+
+/// The file as it would be with these records.
+pub(crate) fn copy_of(mut records: Records) -> Vec<u8> {
+    records.change_all();
+    let rows =
+        records.drain_changes().into_iter().filter_map(|(key, value)| Some((key, value?.into()))).collect();
+    let mut bytes = Vec::new();
+    encode(&mut bytes, FORMAT, 0, false, &rows).expect("memory takes every write");
+    bytes
+}
+
+fn encode(
+    mut file: &mut dyn io::Write,
+    format: u32,
+    sequence: u64,
+    exact: bool,
+    rows: &Rows,
+) -> io::Result<()> {
+    // The rows are JSON already, and serde would parse each again.
+    write!(file, r#"{{"format":{format},"sequence":{sequence},"exact":{exact},"records":{{"#)?;
+    for (index, (key, value)) in rows.iter().enumerate() {
+        file.write_all(if index == 0 { b"" } else { b"," })?;
+        serde_json::to_writer(&mut file, key)?;
+        file.write_all(b":").and_then(|()| file.write_all(value))?;
+    }
+    file.write_all(b"}}")
 }

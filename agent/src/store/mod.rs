@@ -14,6 +14,7 @@ mod tests;
 
 pub use commit::CommitPoint;
 pub(crate) use commit::{Found, Store};
+pub(crate) use copy::copy_of;
 pub(crate) use db::{free_garbage, is_in_sled};
 pub(crate) use open::{Integrity, read_only};
 use paths::Rows;

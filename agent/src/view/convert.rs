@@ -39,6 +39,7 @@ pub(super) fn step(step: &Step) -> api::Step {
         address: step.subject.to_string(),
         summary: step.to_string(),
         waiting_for: step.waiting_for.as_ref().map(Wait::to_string),
+        pool: step.pool().map(PoolName::to_string),
         waits_for_boot: step.waiting_for == Some(Wait::NextBoot),
         percent: if let StepKind::Erase(_, Some(progress)) = step.kind {
             Some(progress.percent.into())
@@ -48,10 +49,17 @@ pub(super) fn step(step: &Step) -> api::Step {
     }
 }
 
-pub(crate) fn event((at, event): &(u64, Event)) -> api::Event {
-    let done = if let Event::Done(step) = event { Some(step.to_string()) } else { None };
-    let address = event.subject().map(|subject| subject.to_string());
-    api::Event { time: time(*at), kind: event.kind(), address, message: event.to_string(), done }
+pub(crate) fn event(Occurrence { at, event, parent }: &Occurrence) -> api::Event {
+    let done = if let Event::Done(step) = event { Some(step) } else { None };
+    api::Event {
+        time: time(*at),
+        kind: event.kind(),
+        address: event.subject().map(|subject| subject.to_string()),
+        message: event.to_string(),
+        done: done.map(Step::to_string),
+        pool: done.and_then(Step::pool).map(PoolName::to_string),
+        parent: parent.map(|parent| parent.to_string()),
+    }
 }
 
 pub(crate) fn outcome(outcome: Outcome, pending: Vec<api::Step>) -> api::Outcome {
@@ -68,6 +76,7 @@ pub(crate) fn outcome(outcome: Outcome, pending: Vec<api::Step>) -> api::Outcome
             (false, Some(api::Probe { iommu_group: group.0, dma_bytes: probe.dma_bytes, functions }))
         }
         Outcome::Accepted | Outcome::CanProbe(_) | Outcome::Set { changed: false, .. } => (false, None),
+        Outcome::SetPool { changed, .. } => (changed > 0, None),
         _ => (true, None),
     };
     api::Outcome { changed, pending, summary, probe }

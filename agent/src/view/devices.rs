@@ -86,8 +86,7 @@ fn device(snapshot: &Snapshot, address: Address, notes: &Notes<'_>) -> api::Devi
             .map(ToString::to_string),
         state: state.into(),
         healthy: unit.map(|(_, status, _)| status.unhealthy.is_none()),
-        leaving: unit
-            .is_some_and(|(_, it, _)| matches!(it.unhealthy, Some(Reason::Draining(_) | Reason::Cordoned))),
+        leaving: unit.is_some_and(|(_, it, _)| it.unhealthy.as_ref().is_some_and(Reason::was_asked_for)),
         reason,
         class: function.class.to_string(),
         subsystem_id: function.subsystem.to_string(),

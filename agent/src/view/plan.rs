@@ -13,7 +13,7 @@ use crate::config::{self, Source, Trust};
 use crate::controller::NodeStatus;
 use crate::dry_run;
 use crate::model::{AdminOp, Issue, Outcome, Wipe, cut};
-use crate::observe::InventoryReader;
+use crate::observe::{InventoryReader, missing_hooks};
 use crate::planner::Planner;
 
 fn stand_in(request: &api::PlanRequest, main: &Path) -> Result<Option<Source>, Status> {
@@ -69,6 +69,9 @@ fn play(snapshot: Snapshot, kernel: &Arc<dyn Kernel>) -> api::Plan {
         let (wipe, serial) =
             (planner.node.desired.settings_of(&unit.assignment).wipe, unit.functions[0].serials().next());
         left.extend((wipe != Wipe::Never).then(|| Issue::WillErase(serial, wipe).at(*id)));
+    }
+    if !planner.node.records.node.given_back && !kernel.is_capture() {
+        left.extend(missing_hooks(&planner.node.config));
     }
     let status = NodeStatus { problems: left, ..NodeStatus::default() }.into();
     let problems = problems(&Snapshot { planner, status, ..snapshot });

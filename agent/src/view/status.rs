@@ -1,12 +1,13 @@
 //! Pools, pending work and problems.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use pcie_agent_api as api;
 
 use super::Snapshot;
-use super::convert::{problem, step};
+use super::convert::{problem, step, texts};
+use crate::config::unapplied;
 use crate::controller::UnitState;
 use crate::desired::find_function;
 use crate::model::*;
@@ -23,6 +24,9 @@ pub(crate) fn status(snapshot: &Snapshot, config: &Path) -> api::Status {
         bound: bound.try_into().unwrap_or(u32::MAX),
         given_back: records.node.given_back,
         config: config.display().to_string(),
+        unapplied: texts(
+            unapplied(config, &snapshot.node().config.sources).iter().map(|path| path.display()),
+        ),
     }
 }
 
@@ -104,13 +108,15 @@ pub(crate) fn pending(snapshot: &Snapshot) -> Vec<api::Step> {
     snapshot.status.steps.iter().filter(|step| step.is_from_config()).map(step).collect()
 }
 
-/// What a command has begun at this device's unit, and has yet to end.
+/// What a command has begun at this device's unit, or at this pool's units, and has yet to end.
 pub(crate) fn pending_at(snapshot: &Snapshot, op: AdminOp, device: &str) -> Vec<api::Step> {
     let node = snapshot.node();
     let unit = find_function(node.host(), device)
         .ok()
         .and_then(|at| Some(Subject::from(*node.desired.unit_of.get(&at)?)));
-    let own = snapshot.status.steps.iter().filter(|it| Some(it.subject) == unit).filter_map(|it| {
+    let of_pool = node.pool_units(device).filter(|_| op == AdminOp::Cordon).unwrap_or_default();
+    let units = BTreeSet::from_iter(of_pool.into_iter().map(Subject::from).chain(unit));
+    let own = snapshot.status.steps.iter().filter(|it| units.contains(&it.subject)).filter_map(|it| {
         match (op, it.action()) {
             (AdminOp::Cordon, Action::Withdraw) => Some(step(it)),
             (AdminOp::Uncordon, Action::Release | Action::Reset | Action::Erase) => {

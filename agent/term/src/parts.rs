@@ -27,8 +27,14 @@ fn about(address: &str, text: &str) -> String {
 }
 
 pub fn step(step: &Step) -> Line {
-    let waits = step.waiting_for.as_ref().map(|whom| format!(" (waits for {whom})"));
-    Line::from(about(&step.address, &step.summary)).then(Line::toned(Tone::Warn, waits.unwrap_or_default()))
+    Line::from(about(&step.address, &step.summary)).then(waits(step))
+}
+
+pub fn waits(step: &Step) -> Line {
+    Line::toned(
+        Tone::Warn,
+        step.waiting_for.as_ref().map(|whom| format!(" (waits for {whom})")).unwrap_or_default(),
+    )
 }
 
 pub fn steps(steps: &[Step]) -> impl Iterator<Item = Line> {

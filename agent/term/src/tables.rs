@@ -30,9 +30,19 @@ fn registration(pool: &PoolStatus) -> Line {
         .then(pool.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default())
 }
 
-pub fn devices<'a>(devices: impl Iterator<Item = &'a Device>) -> Table<9> {
-    let mut table =
-        Table::new(["ADDRESS", "ID", "DRIVER", "GROUP", "NUMA", "INTERFACE", "POOL", "STATE", "NAME"]);
+pub fn devices<'a>(devices: impl Iterator<Item = &'a Device>) -> Table<10> {
+    let mut table = Table::new([
+        "ADDRESS",
+        "ID",
+        "DRIVER",
+        "GROUP",
+        "NUMA",
+        "INTERFACE",
+        "POOL",
+        "STATE",
+        "SERIAL",
+        "NAME",
+    ]);
     for device in devices {
         table.row([
             Line::from(&device.address),
@@ -43,6 +53,7 @@ pub fn devices<'a>(devices: impl Iterator<Item = &'a Device>) -> Table<9> {
             Line::or_dash(Some(device.interfaces.join(","))),
             Line::or_dash(device.pool.as_ref()),
             parts::state(device),
+            Line::or_dash(device.serial.as_ref()),
             Line::from(&device.name),
         ]);
     }

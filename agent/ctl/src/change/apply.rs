@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use pcie_agent_api::{ApplyRequest, PlanRequest, Progress, Step};
-use pcie_term::{Line, Terminal, Tone, parts};
+use pcie_agent_api::{ApplyRequest, Event, PlanRequest, Progress, Step};
+use pcie_term::{Line, Terminal, Tone, counted, parts};
 use tonic::Streaming;
 
 use super::report::Report;
+use super::summary;
 use crate::agent::{self, Agent, Next, PATIENCE};
 use crate::cli::{Global, Wait};
 use crate::error::{Error, Exit, Result};
@@ -19,7 +20,7 @@ pub(crate) fn apply(global: &Global, term: &mut Terminal<'_>, wait: &Wait, give_
         Report::of_plan(Source::open(global)?.plan(PlanRequest { give_back, ..PlanRequest::default() })?)
     } else {
         let agent = source::agent(global)?.answering(wait.timeout)?;
-        Run::start(&agent, give_back)?.follow(term, wait.timeout, |_| true)?
+        Run::start(&agent, give_back)?.follow(term, wait, |_| true)?
     };
     Ok(report.print(term))
 }
@@ -47,49 +48,69 @@ impl<'a> Run<'a> {
     pub(super) fn follow(
         mut self,
         term: &mut Terminal<'_>,
-        timeout: Duration,
+        wait: &Wait,
         concerns: impl Fn(&Step) -> bool,
     ) -> Result<Report> {
-        let mut report = Report::default();
-        let mut announced = Vec::new();
-        let mut next = Next::Message(self.first);
+        let (timeout, mut report) = (wait.timeout, Report { summarised: !wait.verbose, ..Report::default() });
+        let (mut announced, mut printed) = (Vec::new(), 0);
+        let (mut next, mut has_failed) = (Ok(Next::Message(self.first)), false);
         loop {
             match next {
-                Next::Message(mut progress) => {
-                    if !term.is_json() {
-                        term.lines(progress.events.iter().map(parts::event));
-                        term.flush();
-                    }
+                Ok(Next::Message(mut progress)) => {
+                    has_failed =
+                        progress.events.iter().any(|it| ["failed", "quarantined"].contains(&&*it.kind));
                     report.events.append(&mut progress.events);
                     report.pending = progress.pending.into_iter().filter(&concerns).collect();
                     report.problems = progress.problems;
                     report.running = progress.running;
                     report.changed = progress.changed;
                 }
-                Next::Silence => {}
-                Next::End => return Err(cut_short()),
+                Ok(Next::Silence) => {}
+                Ok(Next::End) | Err(_) => {
+                    print(term, &report.events[printed..], wait.verbose);
+                    return Err(next.err().unwrap_or_else(cut_short));
+                }
             }
             let left = timeout.saturating_sub(self.began.elapsed());
+            // A PF's VFs come one by one, and get their one line when the agent pauses.
+            let shows = wait.verbose || has_failed || left.is_zero() || !report.running;
+            if shows {
+                print(term, &report.events[printed..], wait.verbose);
+                printed = report.events.len();
+            }
             if left.is_zero() || (!report.running && report.pending.iter().all(|step| step.waits_for_boot)) {
                 return Ok(report);
             }
-            announce(term, &report.pending, &mut announced);
+            if shows {
+                announce(term, &report.pending, &mut announced, wait.verbose);
+            }
             let doing = if report.running { "working" } else { "waiting" };
+            let done = counted(report.events.iter().filter(|event| event.done.is_some()).count(), "step");
             let (spent, limit) = (self.began.elapsed().as_secs(), timeout.as_secs());
-            term.tick(&format!("{doing}: {spent} of {limit} s (Ctrl-C stops only the waiting)"));
-            next = self.agent.next(&mut self.stream, left.min(TICK))?;
+            term.tick(&format!("{doing}: {done} done, {spent} of {limit} s (Ctrl-C stops only the waiting)"));
+            next = self.agent.next(&mut self.stream, left.min(TICK));
         }
     }
 }
 
-/// Says once whom each step waits for.
-fn announce(term: &mut Terminal<'_>, pending: &[Step], announced: &mut Vec<Step>) {
-    for step in pending {
-        if step.waiting_for.is_some() && !announced.contains(step) {
-            term.aside([Line::toned(Tone::Warn, "pending: ").then(parts::step(step))]);
-            announced.push(step.clone());
-        }
+fn print(term: &mut Terminal<'_>, events: &[Event], verbose: bool) {
+    if !term.is_json() {
+        term.lines(if verbose { events.iter().map(parts::event).collect() } else { summary::events(events) });
+        term.flush();
     }
+}
+
+/// Says once whom each step waits for.
+fn announce(term: &mut Terminal<'_>, pending: &[Step], announced: &mut Vec<Step>, verbose: bool) {
+    let new = Vec::from_iter(
+        pending.iter().filter(|step| step.waiting_for.is_some() && !announced.contains(step)).cloned(),
+    );
+    term.aside(
+        summary::steps(new.iter(), verbose)
+            .into_iter()
+            .map(|step| Line::toned(Tone::Warn, "pending: ").then(step)),
+    );
+    announced.extend(new);
 }
 
 fn cut_short() -> Error {

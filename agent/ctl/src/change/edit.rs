@@ -177,7 +177,7 @@ impl<'a> Edit<'a> {
         };
         // The agent has read the file: the next agentctl need not wait for this one's holders.
         drop(self.file);
-        let mut report = run.follow(term, self.wait.timeout, |step| scope.has(&step.address))?;
+        let mut report = run.follow(term, self.wait, |step| scope.has(&step.address))?;
         report.problems.retain(|problem| scope.has_problem(problem));
         report.changed |= edited;
         Ok(report)

@@ -6,6 +6,7 @@ mod drop_in;
 mod edit;
 mod report;
 mod rules;
+mod summary;
 
 pub(crate) use self::act::act;
 pub(crate) use self::apply::apply;

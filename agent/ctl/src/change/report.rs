@@ -4,6 +4,7 @@ use pcie_agent_api::{Event, Plan, Problem, Step};
 use pcie_term::{Line, Terminal, Tone, counted, parts};
 use serde::Serialize;
 
+use super::summary;
 use crate::error::Exit;
 
 #[derive(Default, Serialize)]
@@ -17,6 +18,8 @@ pub(super) struct Report {
     pub(super) pending: Vec<Step>,
     pub(super) problems: Vec<Problem>,
     pub(super) events: Vec<Event>,
+    #[serde(skip)]
+    pub(super) summarised: bool,
 }
 
 pub(super) fn is_refusal(problem: &Problem) -> bool {
@@ -48,7 +51,11 @@ impl Report {
     pub(super) fn print(&self, term: &mut Terminal<'_>) -> Exit {
         term.report(self, |term| {
             term.line(self.verdict());
-            term.lines(parts::steps(&self.pending));
+            term.lines(
+                summary::steps(self.pending.iter(), !self.summarised)
+                    .into_iter()
+                    .map(|step| Line::from("  ").then(step)),
+            );
             term.aside(self.problems.iter().flat_map(parts::problem));
         });
         self.exit()
@@ -68,7 +75,7 @@ impl Report {
             }
             _ => match (self.exit(), self.changed) {
                 (Exit::Done, true) => Line::toned(Tone::Good, "Done."),
-                (Exit::Done, false) => "Nothing to do.".into(),
+                (Exit::Done, false) if self.problems.is_empty() => "Nothing to do.".into(),
                 (_, true) => Line::toned(Tone::Warn, "Applied, with problems."),
                 (_, false) => Line::toned(Tone::Warn, "Nothing changed."),
             },

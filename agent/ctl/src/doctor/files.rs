@@ -65,12 +65,16 @@ impl Files {
         self.processes.iter().filter(|(_, name)| name == cut).map(|(pid, _)| *pid).min()
     }
 
-    /// Asks a program. Nothing in a captured tree is run.
     pub(super) fn version_of(&self, program: &str) -> Option<Version> {
+        version(&self.version_text(program)?)
+    }
+
+    /// Asks a program. Nothing in a captured tree is run.
+    pub(super) fn version_text(&self, program: &str) -> Option<String> {
         let mut paths = PROGRAM_DIRS.iter().map(|dir| Path::new(dir).join(program));
         let path = paths.find(|path| self.root.is_none() && path.is_file())?;
         let output = Command::new(path).arg("--version").stdin(Stdio::null()).output().ok()?;
-        version(&String::from_utf8_lossy(&output.stdout))
+        String::from_utf8_lossy(&output.stdout).lines().find(|line| version(line).is_some()).map(String::from)
     }
 }
 

@@ -14,6 +14,7 @@ use pcie_term::{Line, Table, Terminal, Tone, counted};
 
 use self::files::Files;
 use self::finding::{Check, Finding, Host, Level};
+use crate::capture;
 use crate::cli::Global;
 use crate::error::{Error, Exit, Result};
 use crate::source::Source;
@@ -25,6 +26,13 @@ pub(crate) fn run(global: &Global, term: &mut Terminal<'_>) -> Result<Exit> {
     let checks = [kernel::check, devices::check, early::check, runtime::check, kubelet::check, rivals::check];
     let mut findings: Vec<Finding> = checks.iter().flat_map(|check| check(&host)).collect();
     findings.extend(agent(&host, &source, absence));
+    if host.files.exists(capture::DOCTOR) && global.root.is_some() {
+        let saved = global.root().join(capture::DOCTOR);
+        term.note(&format!(
+            "a capture lacks the files of the runtime and the kubelet; the node's own findings are in {}",
+            saved.display()
+        ));
+    }
     let count = |level| findings.iter().filter(|finding| finding.level == level).count();
     term.report(&findings, |term| {
         term.lines(table(&findings).lines());
@@ -33,6 +41,22 @@ pub(crate) fn run(global: &Global, term: &mut Terminal<'_>) -> Result<Exit> {
         term.line(format!("{}, {}.", counted(failures, "failure"), counted(warnings, "warning")));
     });
     Ok(if count(Level::Fail) > 0 { Exit::Failed } else { Exit::Done })
+}
+
+/// Of what the agent works with.
+pub(crate) fn versions(global: &Global) -> Vec<(&'static str, Option<String>)> {
+    let files = Files::new(global.root.as_deref());
+    let release = files.read("/etc/os-release").unwrap_or_default();
+    let system = release
+        .lines()
+        .find_map(|line| line.strip_prefix("PRETTY_NAME="))
+        .map(|name| name.trim_matches('"').into());
+    let programs = ["kubelet", "k3s", "containerd", "crio"].into_iter();
+    let programs = programs.filter_map(|program| Some((program, Some(files.version_text(program)?))));
+    [("system", system), ("kernel", files.read("/proc/sys/kernel/osrelease"))]
+        .into_iter()
+        .chain(programs)
+        .collect()
 }
 
 fn agent(host: &Host, source: &Source, absence: Option<Error>) -> Vec<Finding> {

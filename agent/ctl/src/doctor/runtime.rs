@@ -1,7 +1,7 @@
 //! The container runtime: CDI and locked memory.
 
+use glob::Pattern;
 use toml_edit::{DocumentMut, Item};
-use wildmatch::WildMatch;
 
 use super::files::{Files, Version};
 use super::{Check, Finding, Host, Level};
@@ -73,7 +73,8 @@ fn configs(files: &Files, path: &str) -> Result<Vec<DocumentMut>, String> {
     for import in imports.iter().filter_map(|import| import.as_str()) {
         let import = std::path::Path::new(path).with_file_name(import).display().to_string();
         let (dir, pattern) = import.rsplit_once('/').unwrap_or_default();
-        for name in files.names(dir).iter().filter(|name| WildMatch::new(pattern).matches(name)) {
+        let Ok(pattern) = Pattern::new(pattern) else { continue };
+        for name in files.names(dir).iter().filter(|name| pattern.matches(name)) {
             configs.push(parse(&format!("{dir}/{name}"))?);
         }
     }

@@ -25,7 +25,8 @@ pub(crate) fn plan(
     let plan = Source::any_noted(global, term)?.plan(request)?;
     term.report(&plan, |term| {
         match plan.steps.len() {
-            0 => term.line("Nothing to do."),
+            0 if plan.problems.is_empty() => term.line("Nothing to do."),
+            0 => term.line("No step would run, but note:"),
             steps => term.line(format!("{}:", counted(steps, "step"))),
         }
         term.lines(parts::steps(&plan.steps));

@@ -1,5 +1,7 @@
 //! `status` and `metrics`.
 
+use std::collections::BTreeSet;
+
 use pcie_agent_api::{Empty, Status};
 use pcie_term::{Line, Terminal, Tone, counted, parts, tables};
 
@@ -21,8 +23,21 @@ pub(crate) fn metrics(global: &Global, term: &mut Terminal<'_>) -> Result<Exit> 
 
 fn print(term: &mut Terminal<'_>, status: &Status) {
     if status.given_back {
-        let text = "Devices are given back: the config is not in force until `agentctl apply`.";
-        term.line(Line::toned(Tone::Warn, text));
+        let left = BTreeSet::from_iter(status.pending.iter().map(|step| &step.address)).len();
+        let state = match left {
+            0 => "Devices are given back".into(),
+            _ => format!("Giving back is not finished, with {} to go", counted(left, "device")),
+        };
+        term.line(Line::toned(
+            Tone::Warn,
+            format!("{state}: the config is not in force until `agentctl apply`."),
+        ));
+    }
+    for file in &status.unapplied {
+        term.line(Line::toned(
+            Tone::Warn,
+            format!("{file} has changes that are not in force: see `agentctl plan`."),
+        ));
     }
     if status.pools.is_empty() {
         term.line("No pools. `agentctl list` shows the devices; a [[pool]] rule in the config offers them.");

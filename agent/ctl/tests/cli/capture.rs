@@ -65,3 +65,13 @@ fn a_root_that_is_not_there_is_named() {
         .exits(2)
         .says("/typo is not a folder");
 }
+
+#[test]
+fn an_empty_root_is_a_host_with_no_devices() {
+    let dir = tempfile::tempdir().unwrap();
+    let run = |command| Ran::of(&[command, "--root", text(dir.path())], dir.path()).exits(0);
+    for command in ["list", "tree", "plan"] {
+        run(command).says("has no sys/bus/pci/devices");
+    }
+    run("status").says("No pools");
+}

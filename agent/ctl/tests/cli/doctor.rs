@@ -73,10 +73,12 @@ fn each_fault_in_a_file_is_found_with_its_fix() {
 
 #[test]
 fn containerds_imports_count() {
-    let host = sound();
-    host.0.write(CONTAINERD, format!("imports = [\"conf.d/*.toml\"]\n{CDI}"));
-    host.0.write("etc/containerd/conf.d/site.toml", CDI.replace("true", "false"));
-    finds(&host, "fail", "cdi", "enable_cdi");
+    for pattern in ["*.toml", "[0-9]?-site.toml"] {
+        let host = sound();
+        host.0.write(CONTAINERD, format!("imports = [\"conf.d/{pattern}\"]\n{CDI}"));
+        host.0.write("etc/containerd/conf.d/10-site.toml", CDI.replace("true", "false"));
+        finds(&host, "fail", "cdi", "enable_cdi");
+    }
 }
 
 #[test]

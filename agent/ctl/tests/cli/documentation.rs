@@ -16,7 +16,8 @@ fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
 }
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
-    let pages = files(&repository("docs"), "md").into_iter().chain([repository("README.md")]);
+    let pages =
+        files(&repository("docs"), "md").into_iter().chain(["README.md", "CONTRIBUTING.md"].map(repository));
     pages.map(|page| (page.clone(), fs::read_to_string(page).unwrap()))
 }
 
@@ -34,7 +35,7 @@ fn every_example_loads_and_asks_for_pools_that_its_config_has() {
     let configs = files(&repository("examples"), "toml");
     assert!(configs.len() >= 6);
     for config in configs {
-        check_config(text(&config), &fs::read_to_string(&config).unwrap()).unwrap();
+        Ran::of(&["validate", text(&config)], &config).exits(0);
     }
     let mut asked = 0;
     for manifest in files(&repository("examples"), "yaml") {
@@ -75,16 +76,29 @@ fn every_config_in_the_docs_loads() {
     assert!(blocks >= 8);
 }
 
+fn anchors(page: &Path) -> Vec<String> {
+    let anchor = |title: &str| {
+        title.replace(|c: char| !c.is_alphanumeric() && !" -".contains(c), "").trim().replace(' ', "-")
+    };
+    fs::read_to_string(page)
+        .unwrap()
+        .to_lowercase()
+        .lines()
+        .filter(|line| line.starts_with('#'))
+        .map(anchor)
+        .collect()
+}
+
 #[test]
-fn every_link_in_the_docs_leads_to_a_file() {
+fn every_link_in_the_docs_leads_to_a_file_and_a_heading() {
     for (page, markdown) in pages() {
         for event in Parser::new(&markdown) {
             if let Event::Start(Tag::Link { dest_url, .. }) = event {
-                let file = dest_url.split('#').next().unwrap();
-                assert!(
-                    file.contains("://") || page.with_file_name(file).exists(),
-                    "{page:?} links to {file}"
-                );
+                let (file, anchor) = dest_url.split_once('#').unwrap_or((&dest_url, ""));
+                let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+                assert!(file.contains("://") || target.exists(), "{page:?} links to {file}");
+                let found = anchor.is_empty() || anchors(&target).iter().any(|it| it == anchor);
+                assert!(found, "{page:?} links to {dest_url}");
             }
         }
     }

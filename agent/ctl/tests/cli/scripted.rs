@@ -186,6 +186,6 @@ pub(crate) fn event(message: &str) -> api::Event {
         kind: "take".to_owned(),
         address: Some("0000:10:00.0".to_owned()),
         message: message.to_owned(),
-        done: None,
+        ..api::Event::default()
     }
 }

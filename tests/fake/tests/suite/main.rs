@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod binding;
+mod capture;
 mod changes;
 mod claims;
 mod cleanup;
@@ -19,7 +20,9 @@ mod interleavings;
 mod leases;
 mod limits;
 mod liveness;
+mod naming;
 mod nics;
+mod output;
 mod policies;
 mod prometheus;
 mod registration;

@@ -46,6 +46,9 @@ fn refuses(twins: [Device; 2], use_it: impl Fn(&FakeKernel), why: &[&str]) {
         node.wait_state(B, "free");
         node.wait_state(A, "refused");
         assert_eq!(node.kernel.writes_to(A), NONE);
+        if !live {
+            Capture::of(&node).assert_reads_as(&node);
+        }
     }
 }
 

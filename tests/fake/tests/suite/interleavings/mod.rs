@@ -71,6 +71,19 @@ fn p2_p3_p7_hold_and_no_unit_leaks_in_any_interleaving() {
     total.assert_each_at_least(cases / 100);
 }
 
+#[test]
+fn p3_a_release_waits_for_hardware_that_a_boot_could_not_set_up_at_the_first_tries() {
+    use Step::*;
+    for unit in [0, 1] {
+        let mut world = World::new(Hardware::Vfs, None);
+        let running = [Admit { unit, two: false, heard: true }, PreStart(0), Flow];
+        let outage = [Reboot { swap: false }, Start(u8::MAX), Break(3), Delete(0)];
+        let tries = [Flow, Wait(3000)].repeat(5);
+        running.into_iter().chain(outage).chain(tries).try_for_each(|step| world.take(step)).unwrap();
+        world.end().unwrap();
+    }
+}
+
 #[track_caller]
 fn catches(sabotage: Sabotage, promise: &str) {
     for hardware in [Hardware::Vfs, Hardware::Gpus] {

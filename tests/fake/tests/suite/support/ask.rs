@@ -78,7 +78,7 @@ impl Node {
     }
 
     /// A status does not wait for the disk. This call changes nothing, and is answered after all earlier commits.
-    pub(super) fn wait_stored(&self) {
+    pub(crate) fn wait_stored(&self) {
         let nothing = ReleaseRequest { claim_uid: "no such claim".into() };
         let _also_if_unstored = self.call(async |agent| agent.release(nothing).await);
     }

@@ -1,6 +1,7 @@
 //! The harness. Start from [`Node`].
 
 mod ask;
+mod capture;
 pub(crate) mod cdi;
 mod node;
 mod process;
@@ -9,6 +10,7 @@ mod runtime;
 
 use std::io::Write;
 
+pub(crate) use capture::Capture;
 pub(crate) use node::{CONFIG, Node, STATE};
 pub(crate) use process::Daemon;
 pub(crate) use protocol::{tenant, uid};

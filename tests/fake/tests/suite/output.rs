@@ -1,0 +1,103 @@
+//! What `apply`, `give-back`, `plan` and `status` print: short, and true.
+
+use pcie_fake::{Device, wait_until};
+
+use crate::support::*;
+
+fn accelerator_node() -> Node {
+    Node::new([A, B, C].map(Device::accelerator), &accelerators()).with_kubelet()
+}
+
+#[test]
+fn many_vfs_get_a_line_for_their_pf_and_one_for_their_pool() {
+    let node = Node::new([Device::nic(A, "ens1").with_sriov(16)], "").with_kubelet();
+    node.configure(&(sriov(16) + &vf_pool()));
+    let applied = node.ctl("apply").exits(0);
+    assert_mentions(
+        &applied,
+        &[&format!("take 16 VFs of {A} to VFIO"), &format!("offer 16 units in {POOL}")],
+    );
+    let returned = node.ctl("give-back").exits(0);
+    assert_mentions(&returned, &[&format!("take 16 units out of pool {POOL}")]);
+    for text in [applied, returned] {
+        assert!(text.lines().count() < 12 && !text.contains("unhealthy"), "{text}");
+    }
+    assert!(!node.log().lines().any(|line| line.contains("WARN") && line.contains("taken out of")));
+    assert_eq!(node.ctl("apply -v").exits(0).matches("done: offer 0000:03:").count(), 16);
+    let events = node.ctl_json("give-back")["events"].as_array().unwrap().clone();
+    assert_eq!(
+        events
+            .iter()
+            .filter(|it| it["kind"] == "withdraw" && it["pool"] == POOL && it["parent"] == A)
+            .count(),
+        16
+    );
+}
+
+#[test]
+fn nothing_to_do_never_stands_above_a_problem() {
+    let node = accelerator_node();
+    node.apply(&(accelerators() + &named_pool("example.com/none", "id = \"dead:beef\"")));
+    for command in ["plan", "apply"] {
+        let text = node.ctl(command).exits(0);
+        assert!(text.contains("matches nothing") && !text.contains("Nothing to do"), "{text}");
+    }
+}
+
+#[test]
+fn status_says_given_back_only_when_no_device_is_held() {
+    let node = accelerator_node();
+    let holder = node.run_pod("holder", POOL, &[A, B]);
+    node.ctl("give-back --timeout 200ms").exits(5);
+    wait_until("the free unit to go back", || {
+        node.ctl("status").out.contains("not finished, with 2 devices to go")
+    });
+    node.end_pod(&holder);
+    wait_until("the others to go back", || node.ctl("status").out.starts_with("Devices are given back"));
+    assert_eq!([A, B, C].map(|address| node.kernel.driver(address)), ["accel"; 3]);
+}
+
+#[test]
+fn a_change_within_a_pool_names_the_key_that_changes() {
+    let node = accelerator_node();
+    for key in ["driver = \"host\"", "serve = \"dra\""] {
+        node.configure(&(accelerators() + key));
+        assert_mentions(
+            &node.ctl("plan").exits(0),
+            &[&format!("out of pool {POOL}, to offer it with {key}")],
+        );
+    }
+}
+
+#[test]
+fn status_names_the_files_that_are_not_applied() {
+    const DROP_IN: &str = "etc/pcie-agent/conf.d/more.toml";
+    let node = accelerator_node();
+    let unapplied = || {
+        Vec::from_iter(node.status().unapplied.iter().map(|path| path.rsplit('/').next().unwrap().to_owned()))
+    };
+    assert_eq!(unapplied(), NONE);
+    node.write(DROP_IN, "", 0o644);
+    node.configure(&(accelerators() + "reset = \"never\""));
+    assert_eq!(unapplied(), ["config.toml", "more.toml"]);
+    assert_mentions(&node.ctl("status").exits(0), &["more.toml has changes that are not in force"]);
+    node.ctl("apply").exits(0);
+    assert_eq!(unapplied(), NONE);
+    node.kernel.remove(DROP_IN);
+    assert_eq!(unapplied(), ["more.toml"]);
+}
+
+#[test]
+fn plan_notices_a_hook_that_cannot_be_run() {
+    let node = accelerator_node();
+    let program = node.kernel.path("hook");
+    node.configure(&format!("{}release = [{program:?}]", accelerators()));
+    assert_mentions(
+        &node.ctl("plan").exits(0),
+        &["`release` hook cannot be run", "/hook: No such file", "config.toml:1"],
+    );
+    node.write("hook", "#!/bin/sh\n", 0o644);
+    assert_mentions(&node.ctl("plan").exits(0), &["no executable file"]);
+    node.write("hook", "#!/bin/sh\n", 0o755);
+    assert_eq!(node.ctl("plan").exits(0), "Nothing to do.\n");
+}
