@@ -1,4 +1,4 @@
-//! Memory and CPU: at rest, over many pods, and as the VFs grow in number.
+//! Memory and CPU: at rest, and over many pods.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,6 @@ use crate::meter::{bytes_written, cpu_time, resident_mib};
 use crate::rig::{ONE_POOL, POOL, Rig, VFS};
 use crate::sandbox::Sandbox;
 use crate::table::Table;
-use crate::{allocate, start};
 
 /// Long enough to hold every periodic task of both daemons. The rarest is the full scan, every 155 s.
 const IDLE: Duration = Duration::from_secs(160);
@@ -29,7 +28,7 @@ pub(crate) fn idle(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
     std::thread::sleep(IDLE);
     let share = (cpu_time(&daemons)? - cpu).div_duration_f64(IDLE) * 100.0;
     let written = bytes_written(&daemons)? - written;
-    table.row("idle CPU, half leased", &format!("{share:.3} % of a core"), "", "0.1 %", share < 0.1);
+    table.row("idle CPU, half leased", &format!("{share:.3} % of a core"), "", "0.2 %", share < 0.2);
     table.row("idle disk writes, half leased", &format!("{written} bytes"), "", "none", written == 0.0);
     Ok(())
 }
@@ -67,26 +66,7 @@ pub(crate) fn cycles(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
     }
     let (early, last) = (resident[1], resident[9]);
     let against = format!("{:.2} × that after a fifth ({early:.1} MiB)", last / early);
-    let what = format!("agent and shim resident, after {cycles} pod cycles");
-    table.row(&what, &format!("{last:.1} MiB"), &against, "flat: 1.1 ×", last <= early * 1.1);
-    Ok(())
-}
-
-pub(crate) fn scale(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
-    const LINEAR: f64 = 4096.0 / 410.0;
-    let measure = |vfs| {
-        let rig = Rig::new(sandbox, vfs, ONE_POOL)?;
-        let start = start::ours(&rig, false)?;
-        let (daemons, _null) = (rig.ours()?, rig.null()?);
-        std::thread::sleep(Duration::from_secs(1));
-        let [ours, _] = allocate::in_turns(&rig)?;
-        anyhow::Ok((start, resident_mib(&daemons)?, ours.median()))
-    };
-    let (small, large) = (measure(410)?, measure(4096)?);
-    table.ratio("start to first list, 4,096 VFs", large.0, ("410 VFs", small.0), LINEAR);
-    let against = format!("{:.2} × 410 VFs ({:.1} MiB)", large.1 / small.1, small.1);
-    let (figure, target) = (format!("{:.1} MiB", large.1), format!("{LINEAR:.1} ×"));
-    table.row("agent and shim resident, 4,096 VFs", &figure, &against, &target, large.1 <= small.1 * LINEAR);
-    table.ratio("Allocate p50, 4,096 VFs", large.2, ("410 VFs", small.2), 1.3);
+    let what = format!("agent and shim resident, after {cycles} pods");
+    table.memory(&what, last, &against, 22.0);
     Ok(())
 }

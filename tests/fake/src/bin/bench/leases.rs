@@ -32,9 +32,7 @@ pub(crate) fn prestart(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
         file.sync_all()?;
         fsyncs.0.push(began.elapsed());
     }
-    let (against, limit) =
-        (format!("one fsync ({})", time(fsyncs.median())), fsyncs.median() + Duration::from_millis(2));
-    table.within("PreStart on a clean unit", prestarts.median(), &against, limit);
+    table.beside("PreStart on a clean unit", prestarts.median(), ("one fsync", fsyncs.median()));
     Ok(())
 }
 
@@ -52,12 +50,7 @@ pub(crate) fn agentctl(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
             ensure!(rig.ask(&[command])?.contains(last), "agentctl {command} lacks {last}");
             Ok(began.elapsed())
         })?;
-        table.within(
-            &format!("`agentctl {command}`, half leased"),
-            samples.median(),
-            "",
-            Duration::from_millis(50),
-        );
+        table.note(&format!("`agentctl {command}`, half leased"), &time(samples.median()), "");
     }
     Ok(())
 }

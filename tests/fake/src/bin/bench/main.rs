@@ -6,8 +6,10 @@ mod allocate;
 mod footprint;
 mod leases;
 mod meter;
+mod notice;
 mod rig;
 mod sandbox;
+mod scale;
 mod start;
 mod table;
 mod uevents;
@@ -21,13 +23,14 @@ use crate::table::Table;
 
 type Section = fn(&Sandbox, &mut Table) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 9] = [
+const SECTIONS: [(&str, Section); 10] = [
     ("allocate", allocate::quiet_and_busy),
     ("prestart", leases::prestart),
     ("start", start::first_list),
     ("register", start::new_kubelet),
     ("uevent", uevents::changed_list),
-    ("scale", footprint::scale),
+    ("scale", scale::tenfold),
+    ("notice", notice::dead_and_ended),
     ("agentctl", leases::agentctl),
     ("idle", footprint::idle),
     ("cycles", footprint::cycles),

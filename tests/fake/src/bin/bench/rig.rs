@@ -54,8 +54,27 @@ pub(crate) fn card(index: usize, vfs: u16) -> Device {
 impl<'a> Rig<'a> {
     /// The kubelet runs, and no daemon yet.
     pub(crate) fn new(sandbox: &'a Sandbox, vfs: usize, config: &str) -> Result<Self> {
+        Self::of_cards(sandbox, vfs, VFS_PER_CARD, config)
+    }
+
+    /// With a pool for each half of a card, and their names.
+    pub(crate) fn with_pools(sandbox: &'a Sandbox, vfs: usize, per_card: u16) -> Result<(Self, Vec<String>)> {
+        let names =
+            Vec::from_iter((0..2 * vfs / usize::from(per_card)).map(|index| format!("{POOL}{index}")));
+        let rule = |(index, name): (usize, &String)| {
+            let (parent, first) = (card_address(index / 2), per_card / 2 * u16::from(index % 2 == 1));
+            let vfs = format!("{first}-{}", first + per_card / 2 - 1);
+            format!("[[pool]]\nname = \"{name}\"\nmatch = {{ parent = \"{parent}\", vf = \"{vfs}\" }}\n")
+        };
+        Ok((
+            Self::of_cards(sandbox, vfs, per_card, &String::from_iter(names.iter().enumerate().map(rule)))?,
+            names,
+        ))
+    }
+
+    fn of_cards(sandbox: &'a Sandbox, vfs: usize, per_card: u16, config: &str) -> Result<Self> {
         let all: Vec<_> = (0..vfs).collect();
-        let cards = all.chunks(VFS_PER_CARD.into()).enumerate();
+        let cards = all.chunks(per_card.into()).enumerate();
         let kernel = FakeKernel::new(
             cards.map(|(index, vfs)| card(index, vfs.len().try_into().unwrap_or(VFS_PER_CARD))),
         );

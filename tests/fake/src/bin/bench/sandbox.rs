@@ -10,6 +10,7 @@ use pcie_fake::FakeKernel;
 use pcie_vfio::{Kernel, Linux, sysfs};
 
 const SCRATCH_VARIABLE: &str = "PCIE_BENCH_SCRATCH";
+const UNITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../systemd");
 
 /// Proof that this process is in the namespaces.
 pub(crate) struct Sandbox {
@@ -63,9 +64,12 @@ impl Sandbox {
         Ok(Some(Self { programs: programs.to_owned(), scratch, shown: Cell::new(false) }))
     }
 
+    /// With the variables that its unit gives it.
     pub(crate) fn program(&self, name: &str) -> Command {
         let mut command = Command::new(self.programs.join(name));
-        command.env_clear().env("PCIE_LOG", "error");
+        let unit = fs::read_to_string(format!("{UNITS}/{name}.service")).unwrap_or_default();
+        let variables = unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('='));
+        command.env_clear().envs(variables).env("PCIE_LOG", "error");
         command
     }
 

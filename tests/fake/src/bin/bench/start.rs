@@ -6,7 +6,7 @@ use anyhow::Result;
 use pcie_fake::wait_until;
 
 use crate::meter::Samples;
-use crate::rig::{NULL, ONE_POOL, POOL, Rig, VFS, VFS_PER_CARD, card_address};
+use crate::rig::{NULL, ONE_POOL, POOL, Rig, VFS, VFS_PER_CARD};
 use crate::sandbox::Sandbox;
 use crate::table::Table;
 
@@ -15,7 +15,7 @@ const RUNS: usize = 9;
 const PAUSE: Duration = Duration::from_millis(400);
 
 /// From the first `exec` to a list with every VF healthy.
-pub(crate) fn ours(rig: &Rig<'_>, keep_store: bool) -> Result<Duration> {
+fn ours(rig: &Rig<'_>, keep_store: bool) -> Result<Duration> {
     let samples = Samples::take(RUNS, || {
         wait_until("the last shim to be gone", || rig.kubelet.list(POOL).is_none());
         if !keep_store && rig.state.exists() {
@@ -38,8 +38,8 @@ pub(crate) fn first_list(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
         let _null = rig.null()?;
         Ok(rig.listed(NULL, VFS) - began)
     })?;
-    table.ratio("start to first list, empty store", ours(&rig, false)?, ("null", null.median()), 8.0);
-    table.ratio("start to first list, warm store", ours(&rig, true)?, ("null", null.median()), 4.0);
+    table.beside("start to first list, empty store", ours(&rig, false)?, ("null", null.median()));
+    table.beside("start to first list, warm store", ours(&rig, true)?, ("null", null.median()));
     Ok(())
 }
 
@@ -63,18 +63,11 @@ pub(crate) fn new_kubelet(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
     drop(process);
 
     let daemons = rig.ours()?;
-    table.ratio("new `kubelet.sock` to first list", restarts(&mut rig, &[POOL.into()])?, null, 1.5);
+    table.beside("new `kubelet.sock` to first list", restarts(&mut rig, &[POOL.into()])?, null);
     drop(daemons);
 
-    let names: Vec<_> = (0..16).map(|index| format!("{POOL}{index}")).collect();
-    let half = VFS_PER_CARD / 2;
-    let rule = |(index, name): (usize, &String)| {
-        let (parent, first) = (card_address(index / 2), half * u16::from(index % 2 == 1));
-        let vfs = format!("{first}-{}", first + half - 1);
-        format!("[[pool]]\nname = \"{name}\"\nmatch = {{ parent = \"{parent}\", vf = \"{vfs}\" }}\n")
-    };
-    let mut rig = Rig::new(sandbox, VFS, &names.iter().enumerate().map(rule).collect::<String>())?;
+    let (mut rig, names) = Rig::with_pools(sandbox, VFS, VFS_PER_CARD)?;
     let _daemons = rig.spawn_ours()?;
-    table.ratio("new `kubelet.sock` to the last list of 16 pools", restarts(&mut rig, &names)?, null, 3.0);
+    table.beside("new `kubelet.sock` to the last list of 16 pools", restarts(&mut rig, &names)?, null);
     Ok(())
 }

@@ -11,8 +11,13 @@ pub(crate) struct Table {
 pub(crate) fn time(time: Duration) -> String {
     match time.as_micros() {
         micros @ ..1000 => format!("{micros} µs"),
-        _ => format!("{:.1} ms", time.as_secs_f64() * 1e3),
+        ..1_000_000 => format!("{:.1} ms", time.as_secs_f64() * 1e3),
+        _ => format!("{:.1} s", time.as_secs_f64()),
     }
+}
+
+fn ratio(figure: Duration, (name, floor): (&str, Duration)) -> String {
+    format!("{:.2} × {name} ({})", figure.div_duration_f64(floor), time(floor))
 }
 
 impl Table {
@@ -38,15 +43,28 @@ impl Table {
         println!("| {what} | {figure} | {against} | | |");
     }
 
-    /// A time that may be up to `limit` times that of `floor`.
-    pub(crate) fn ratio(&mut self, what: &str, figure: Duration, floor: (&str, Duration), limit: f64) {
-        let ratio = figure.div_duration_f64(floor.1);
-        let against = format!("{ratio:.2} × {} ({})", floor.0, time(floor.1));
-        self.row(what, &time(figure), &against, &format!("{limit:.1} ×"), ratio <= limit);
+    /// A time beside another, with no target.
+    pub(crate) fn beside(&self, what: &str, figure: Duration, floor: (&str, Duration)) {
+        self.note(what, &time(figure), &ratio(figure, floor));
     }
 
-    pub(crate) fn within(&mut self, what: &str, figure: Duration, against: &str, limit: Duration) {
-        self.row(what, &time(figure), against, &time(limit), figure <= limit);
+    pub(crate) fn memory(&mut self, what: &str, mib: f64, against: &str, limit: f64) {
+        self.row(what, &format!("{mib:.1} MiB"), against, &format!("{limit} MiB"), mib <= limit);
+    }
+
+    /// A time that may be up to `limit` times that of `floor`.
+    pub(crate) fn ratio(&mut self, what: &str, figure: Duration, floor: (&str, Duration), limit: f64) {
+        self.row(
+            what,
+            &time(figure),
+            &ratio(figure, floor),
+            &format!("{limit} ×"),
+            figure <= floor.1.mul_f64(limit),
+        );
+    }
+
+    pub(crate) fn within(&mut self, what: &str, figure: Duration, limit: Duration) {
+        self.row(what, &time(figure), "", &time(limit), figure <= limit);
     }
 
     pub(crate) fn end(self) {

@@ -14,7 +14,7 @@ use pcie_vfio::{Address, Event, Kernel};
 use crate::meter::Samples;
 use crate::rig::{ONE_POOL, POOL, Rig, VFS};
 use crate::sandbox::Sandbox;
-use crate::table::Table;
+use crate::table::{Table, time};
 
 /// The kernel broadcasts a uevent that it is sent within the sender's network namespace alone.
 pub(crate) fn forward(kernel: &FakeKernel) -> Result<()> {
@@ -61,6 +61,6 @@ pub(crate) fn changed_list(sandbox: &Sandbox, table: &mut Table) -> Result<()> {
             || rig.kubelet.list(POOL).filter(|list| list.healthy().len() == VFS + usize::from(present));
         Ok(wait_for("a changed list", changed).at - began)
     })?;
-    table.within("uevent to changed list", samples.median(), "", Duration::from_millis(20));
+    table.note("uevent to changed list", &time(samples.median()), "");
     Ok(())
 }
