@@ -2,35 +2,36 @@
 %global program_dir %{?programs}%{!?programs:target/release}
 # The release profile strips them, which leaves nothing for a debuginfo package.
 %global debug_package %{nil}
+# Fedora and RHEL 10 would set RUSTFLAGS, which hides .cargo/config.toml.
+%undefine _auto_set_build_flags
 
 %global node_units pcie-agent.service pcie-shim.service
+# Release 0.1.0, if it was built on Debian, restarts its services before systemd's triggers have loaded the new units.
+%global reload_on_upgrade [ $1 -eq 1 ] || [ ! -d /run/systemd/system ] || systemctl daemon-reload || :
 
-# Debian's rpm has no systemd macros. These stand in, and make a package that works on Fedora and RHEL too.
-%if %{undefined _unitdir}
-# Its script for compressing man pages does not run under dash.
+%if ! 0%{?fedora}%{?rhel}
+# Debian's script for compressing man pages does not run under dash.
 %global __brp_compress %{nil}
-%global _unitdir /usr/lib/systemd/system
-%global _udevrulesdir /usr/lib/udev/rules.d
-%global _sysusersdir /usr/lib/sysusers.d
-%global _modulesloaddir /usr/lib/modules-load.d
-%define systemd_post() [ ! -d /run/systemd/system ] || systemctl daemon-reload || :
-%define systemd_preun() [ $1 -ne 0 ] || [ ! -d /run/systemd/system ] || systemctl disable --now %{*} || :
-%define systemd_postun_with_restart() [ $1 -eq 0 ] || [ ! -d /run/systemd/system ] || systemctl try-restart %{*} || :
 %endif
 
 Name:           pcie-agent
 Version:        0.2.0
 Release:        %{?package_release}%{!?package_release:1}%{?dist}
 Summary:        PCIe passthrough for a Kubernetes node
-License:        Apache-2.0
+# Ours is the first. The others are those of the crates that are linked in.
+License:        Apache-2.0 AND MIT AND ISC AND BSD-3-Clause AND Unicode-3.0 AND Zlib
 Source0:        %{name}-%{version}.tar.gz
+# The output of `cargo vendor`.
+Source1:        %{name}-%{version}-vendor.tar.gz
 
 %if 0%{?fedora} || 0%{?rhel}
 BuildRequires:  systemd-rpm-macros
-%if %{undefined programs}
-BuildRequires:  cargo
-BuildRequires:  gcc
 %endif
+%if %{undefined programs}
+BuildRequires:  cargo >= 1.89
+BuildRequires:  rust >= 1.89
+BuildRequires:  gcc
+BuildRequires:  binutils
 %endif
 Requires:       systemd
 Requires:       kmod
@@ -64,50 +65,27 @@ Shows the PCIe devices of all nodes, and who holds them. It needs no agent.
 
 %prep
 %if %{undefined programs}
-%autosetup
+%autosetup -a 1
 %endif
 
 %build
 %if %{undefined programs}
-cargo build --release --locked -p pcie-agent -p pcie-shim -p agentctl -p pcie-dra -p pcie-cluster -p kubectl-pcie
+cargo build --release --frozen --config 'source.crates-io.replace-with="vendor"' --config 'source.vendor.directory="vendor"' \
+    -p pcie-agent -p pcie-shim -p agentctl -p pcie-dra -p pcie-cluster -p kubectl-pcie
 %endif
 
 %install
 %{?checkout:cd "%{checkout}"}
-for program in pcie-agent pcie-shim agentctl pcie-dra pcie-cluster kubectl-pcie; do
-    install -Dsm755 -t %{buildroot}%{_bindir} "%{program_dir}/$program"
+for package in pcie-agent pcie-dra pcie-cluster kubectl-pcie; do
+    packaging/install.sh "$package" "%{program_dir}" %{buildroot}
 done
-install -Dm644 -t %{buildroot}%{_unitdir} systemd/*.service
-install -Dm644 -t %{buildroot}%{_prefix}/lib/systemd/network systemd/*.network
-install -Dm644 -t %{buildroot}%{_udevrulesdir} udev/*.rules
-install -Dm644 systemd/pcie-agent.sysusers %{buildroot}%{_sysusersdir}/pcie-agent.conf
-install -Dm644 systemd/pcie-agent.modules-load %{buildroot}%{_modulesloaddir}/pcie-agent.conf
-install -Dm644 -t %{buildroot}%{_sysconfdir}/pcie-agent packaging/config.toml
-install -d %{buildroot}%{_sysconfdir}/pcie-agent/conf.d %{buildroot}%{_sysconfdir}/pcie-agent/hooks
-
-agentctl=%{buildroot}%{_bindir}/agentctl
-share=%{buildroot}%{_datadir}
-install -d "$share"/bash-completion/completions "$share"/zsh/site-functions "$share"/fish/vendor_completions.d
-"$agentctl" completions bash >"$share"/bash-completion/completions/agentctl
-"$agentctl" completions zsh >"$share"/zsh/site-functions/_agentctl
-"$agentctl" completions fish >"$share"/fish/vendor_completions.d/agentctl.fish
-pages=%{buildroot}%{_mandir}
-install -d "$pages"
-"$agentctl" man "$pages"
-for page in "$pages"/*.[1-8]; do
-    install -Dm644 -t "$pages/man${page##*.}" "$page"
-    rm "$page"
-done
-install -Dm644 -t "$share"/licenses/%{name} LICENSE
-install -Dm644 -t "$share"/doc/%{name} README.md
-cp -r docs "$share"/doc/%{name}/
-install -d "$share"/%{name}
-cp -r examples packaging/kubernetes "$share"/%{name}/
+install -Dm644 -t %{buildroot}%{_datadir}/licenses/%{name} LICENSE
 
 %post
 # No file belongs to the group, so it need not exist any earlier than this.
 systemd-sysusers %{_sysusersdir}/pcie-agent.conf || :
 %systemd_post %{node_units} pcie-gate.service
+%{reload_on_upgrade}
 
 %preun
 # Stopping the units touches no device. `agentctl give-back` returns the devices, if run before.
@@ -118,6 +96,7 @@ systemd-sysusers %{_sysusersdir}/pcie-agent.conf || :
 
 %post -n pcie-dra
 %systemd_post pcie-dra.service
+%{reload_on_upgrade}
 
 %preun -n pcie-dra
 %systemd_preun pcie-dra.service

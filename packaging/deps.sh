@@ -8,10 +8,16 @@ missing=()
 
 need() { PATH=$PATH:/usr/sbin:/sbin command -v "$1" >/dev/null || missing+=("$2"); }
 
+# The guest and systemd's RPM macros are from Debian 13, whose keys an older machine may lack.
+need_debian_13_keys() {
+    ! command -v apt-get >/dev/null || compgen -G '/usr/share/keyrings/debian-archive-trixie-*' >/dev/null ||
+        missing+=(debian-archive-keyring)
+}
+
 apt_install() {
     echo "Installing $*" >&2
     if ! command -v apt-get >/dev/null; then
-        echo "error: this machine has no apt-get; install the packages above by other means" >&2
+        echo "error: this machine has no apt-get; on Fedora and RHEL, install gcc, rpm-build and systemd-rpm-macros" >&2
         exit 1
     fi
     # One unreachable third-party source is no reason to stop.
@@ -62,7 +68,10 @@ for job in "$@"; do
         need shellcheck shellcheck
         command -v promtool >/dev/null || install_promtool
         ;;
-    rpm) need rpmbuild rpm ;;
+    rpm)
+        need rpmbuild rpm
+        need_debian_13_keys
+        ;;
     lab)
         need mmdebstrap mmdebstrap
         need mke2fs e2fsprogs
@@ -71,8 +80,9 @@ for job in "$@"; do
         need curl curl
         need systemctl systemd
         if ! has_qemu || ! command -v qemu-img >/dev/null; then install_qemu; fi
-        # The guest is Debian 13, whose keys an older machine may lack.
-        compgen -G '/usr/share/keyrings/debian-archive-trixie-*' >/dev/null || missing+=(debian-archive-keyring)
+        need dpkg-scanpackages dpkg-dev
+        need depmod kmod
+        need_debian_13_keys
         ;;
     *)
         echo "error: unknown job $job; the jobs are build, check, rpm and lab" >&2

@@ -6,12 +6,24 @@ set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 cache=${PCIE_LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/pcie-lab}
 mirror=${PCIE_LAB_MIRROR:-http://deb.debian.org/debian}
+guest=${PCIE_LAB_GUEST:-full}
 packages=(
-    linux-image-amd64 systemd systemd-sysv udev dbus kmod procps iproute2 pciutils busybox-static
-    containerd runc containernetworking-plugins catatonit rpm
-    driverctl mdadm dmsetup e2fsprogs nvme-cli
-    dpdk-dev librte-net-e1000-25 librte-mempool-ring25 qemu-system-x86
+    linux-image-amd64 systemd systemd-sysv udev dbus kmod procps iproute2 busybox-static containerd runc catatonit
+    e2fsprogs
 )
+case $guest in
+full)
+    packages+=(
+        rpm pciutils containernetworking-plugins driverctl mdadm dmsetup nvme-cli
+        dpdk-dev librte-net-e1000-25 librte-mempool-ring25 qemu-system-x86
+    )
+    ;;
+small | linux-6.1) ;;
+*)
+    echo "lab: PCIE_LAB_GUEST is $guest; set it to full, small or linux-6.1" >&2
+    exit 2
+    ;;
+esac
 
 # An image with nothing but a static pause program. Pods mount the guest's /usr over its links.
 make_container_image() {
@@ -29,12 +41,15 @@ make_container_image() {
 
 # It only mounts the root disk: Debian's own takes ten seconds of every emulated boot.
 make_initramfs() {
-    local root=$1 work=$2/initramfs busybox=$1/usr/bin/busybox
+    local root=$1 work=$2/initramfs busybox=$1/usr/bin/busybox module file
     mkdir -p "$work/"{dev,root}
     cp "$busybox" "$work/"
     echo '#!/busybox sh' >"$work/init"
-    for module in virtio_blk crc32c_generic crc16 mbcache jbd2 ext4; do
-        "$busybox" xzcat "$(find "$root/usr/lib/modules" -name "$module.ko.xz")" >"$work/$module.ko"
+    for module in virtio virtio_ring virtio_pci_{modern,legacy}_dev virtio_{pci,blk} crc32c_generic crc16 mbcache jbd2 ext4; do
+        file=$(find "$root/usr/lib/modules" -name "$module.ko*")
+        # Some kernels have it built in.
+        [ -n "$file" ] || continue
+        xz -dcf "$file" >"$work/$module.ko"
         echo "/busybox insmod /$module.ko" >>"$work/init"
     done
     printf '%s\n' '/busybox mount -t devtmpfs dev /dev' '/busybox mount -t ext4 /dev/vda /root' \
@@ -68,6 +83,29 @@ bootstrap() {
     mv "$tarball.part" "$tarball"
 }
 
+# Only the kernel: Debian 12's containerd has no CDI.
+use_debian_12_kernel() {
+    local root=$1 old=$2/debian-12
+    mmdebstrap --quiet --variant=extract --include=linux-image-amd64 bookworm "$old" "$mirror" >&2
+    rm -r "$root"/boot/vmlinuz-* "$root"/usr/lib/modules/*
+    mv "$old"/boot/vmlinuz-* "$root/boot/"
+    mv "$old"/lib/modules/* "$root/usr/lib/modules/"
+    PATH=$PATH:/usr/sbin:/sbin depmod --basedir "$root" "$(basename "$root"/usr/lib/modules/*)"
+}
+
+# What the scriptlets of an RPM find on Fedora and RHEL: systemd's helper, its file triggers, and no unit enabled by default.
+package_systemd_for_rpm() {
+    local root=$1 work=$2/rpm source=$cache/systemd-macros
+    "$here/../../../packaging/systemd-macros.sh" "$source"
+    install -Dm755 -t "$root/usr/lib/systemd" "$source/systemd-update-helper"
+    echo 'disable *' >"$root/usr/lib/systemd/system-preset/99-default-disable.preset"
+    mkdir "$work"
+    printf '%s\n' 'Name: systemd' 'Version: 1' 'Release: 1' 'Summary: Triggers' 'License: LGPL-2.1-or-later' 'BuildArch: noarch' \
+        '%description' '%files' "%include $source/triggers.systemd.sh" >"$work/systemd.spec"
+    rpmbuild --quiet -bb --define "_topdir $work" "$work/systemd.spec" >&2
+    cp "$work"/RPMS/noarch/*.rpm "$root/var/lib/systemd-triggers.rpm"
+}
+
 assemble() {
     local tarball=$1 kubernetes=$2 out=$3 work=$cache/work modules
     echo "lab: assembling the guest's disk" >&2
@@ -75,9 +113,15 @@ assemble() {
     mkdir -p "$work/root" "$work/out"
     tar -C "$work/root" -xf "$tarball" --exclude='./dev/*'
     cp -r --no-preserve=mode "$here/root/." "$work/root/"
-    install -m 755 "$kubernetes/kubelet" "$work/root/usr/local/bin/"
-    modules=$("$here/modules.sh" "$cache" "$mirror" "$(basename "$work/root/usr/lib/modules/"*)")
-    cp -r "$modules" "$work/root/usr/local/lib/modules"
+    install -m 755 "$kubelet" "$work/root/usr/local/bin/"
+    case $guest in
+    full)
+        modules=$("$here/modules.sh" "$cache" "$mirror" "$(basename "$work/root/usr/lib/modules/"*)")
+        cp -r "$modules" "$work/root/usr/local/lib/modules"
+        package_systemd_for_rpm "$work/root" "$work"
+        ;;
+    linux-6.1) use_debian_12_kernel "$work/root" "$work" ;;
+    esac
     prune "$work/root"
     systemctl --quiet --root="$work/root" enable lab-{guest,uevents,uplink}.service containerd.service
     make_container_image "$work/root" "$work"
@@ -98,9 +142,10 @@ mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9
 kubernetes=$("$here/kubernetes.sh" "$cache")
+kubelet=$("$here/kubernetes.sh" "$cache" "${PCIE_LAB_KUBELET_VERSION:-}")/kubelet
 tarball=$cache/debian-$({ echo "${packages[*]}"; declare -f bootstrap; } | digest).tar
 recipe=$(cd "$here" && find . -type f | LC_ALL=C sort | xargs sha256sum)
-out=$cache/guest-$(echo "$recipe $kubernetes $("$kubernetes/kubelet" --version)" | digest)
+out=$cache/guest-$(echo "$recipe $guest $kubernetes $("$kubelet" --version)" | digest)
 if [ ! -d "$out" ]; then
     bootstrap "$tarball"
     assemble "$tarball" "$kubernetes" "$out"

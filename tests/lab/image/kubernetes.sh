@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Prints a folder that holds the Kubernetes programs, fetching them into CACHE if need be.
+# kubernetes.sh CACHE [VERSION]: prints a folder that holds the Kubernetes programs, fetching them if need be.
 set -euo pipefail
 
-cache=${1:?usage: kubernetes.sh CACHE}
-version=${PCIE_LAB_KUBERNETES_VERSION:-1.34.3}
+cache=${1:?usage: kubernetes.sh CACHE [VERSION]}
+version=${2:-${PCIE_LAB_KUBERNETES_VERSION:-1.34.3}}
 programs=(kubelet kube-apiserver kube-scheduler kube-controller-manager kubectl)
 
-if [ -n "${PCIE_LAB_KUBERNETES:-}" ]; then
+if [ -z "${2:-}" ] && [ -n "${PCIE_LAB_KUBERNETES:-}" ]; then
     for program in "${programs[@]}"; do
         if [ ! -x "$PCIE_LAB_KUBERNETES/$program" ]; then
             echo "lab: $PCIE_LAB_KUBERNETES has no $program; add it, or unset PCIE_LAB_KUBERNETES" >&2

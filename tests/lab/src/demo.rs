@@ -8,7 +8,10 @@ use crate::pod;
 use crate::product::CONFIG;
 
 pub(crate) fn show(lab: &Lab) -> Result<()> {
-    lab.tidy()?;
+    lab.spoil()?;
+    lab.new_guest()?;
+    lab.sh("dpkg --install /lab/deb/demo/*.deb; systemctl enable --now pcie-agent pcie-shim")?;
+    lab.start_kubelet()?;
     let (nic, card) = (NIC_NAMES[0], CARDS[0]);
     let config = format!(
         "[[sriov]]\nmatch = {{ interface = \"{nic}\" }}\nvfs = 4\nvf = {{ mac = \"stable\", vlan = 100 }}\n\n\

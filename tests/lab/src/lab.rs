@@ -25,6 +25,11 @@ pub(crate) fn directory() -> Result<PathBuf> {
     Ok(env::current_exe()?.ancestors().nth(2).context("no target directory")?.join("lab/run"))
 }
 
+/// The build that the lab runs.
+pub(crate) fn programs() -> Result<PathBuf> {
+    Ok(env::var_os("PCIE_LAB_PROGRAMS").map_or(env::current_exe()?.with_file_name(""), Into::into))
+}
+
 pub(crate) fn stop(directory: &Path) -> Result<()> {
     ["qemu"].iter().chain(&cluster::DAEMONS).try_for_each(|name| daemon::stop(directory, name))
 }
@@ -134,7 +139,7 @@ impl Lab {
     }
 
     /// Boots a guest that has never seen the product.
-    fn new_guest(&self) -> Result<()> {
+    pub(crate) fn new_guest(&self) -> Result<()> {
         println!("lab: booting a new guest");
         self.new_disks()?;
         fs::write(self.path("deferred"), "")?;
@@ -146,11 +151,14 @@ impl Lab {
         self.sh("systemctl start containerd; ctr -n k8s.io images import /var/lib/lab-image.tar").map(drop)
     }
 
-    fn start_kubelet(&self) -> Result<()> {
+    pub(crate) fn start_kubelet(&self) -> Result<()> {
         println!("lab: starting the kubelet");
         self.sh("systemctl enable --no-reload kubelet; systemctl start kubelet; sync")?;
         let node = format!("node/{NODE}");
-        wait::until(|| self.kubectl(&["wait", "--for=condition=Ready", &node]).map(drop))
+        wait::until(|| self.kubectl(&["wait", "--for=condition=Ready", &node]).map(drop))?;
+        let about = &self.get(&format!("/api/v1/nodes/{NODE}"))?["status"]["nodeInfo"];
+        println!("lab: the kubelet is {}, on Linux {}", about["kubeletVersion"], about["kernelVersion"]);
+        Ok(())
     }
 }
 

@@ -62,7 +62,7 @@ impl Machine {
         );
         // With the SHPC hot-plug driver on `BRIDGE`, VFIO could not use its group.
         let kernel = format!(
-            "console=ttyS0 quiet intel_iommu=on iommu=pt pcie_ports=native mitigations=off \
+            "console=ttyS0 quiet panic=-1 intel_iommu=on iommu=pt pcie_ports=native mitigations=off \
              nokaslr norandmaps audit=0 lsm=capability ima_appraise=off init_on_alloc=0 numa_balancing=disable cryptomgr.notests \
              initcall_blacklist=shpcd_init tsc=reliable no_timer_check \
              systemd.unit=multi-user.target {}",

@@ -27,6 +27,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 
 use crate::lab::Lab;
+use crate::scenarios::Target;
 
 /// Tests the packaged pcie-agent in a virtual machine.
 #[derive(Parser)]
@@ -68,7 +69,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::Run { filters, soak } => return runner::run(&filters, soak),
+        Command::Run { filters, soak: true } => return runner::run(&filters, Target::Soak),
+        Command::Run { filters, soak: false } => return runner::run(&filters, Target::Test),
         Command::List => runner::list(),
         Command::Demo => return demo::show(&Lab::join_or_start()?),
         Command::Up => Lab::join_or_start()?.leave_running().tidy()?,

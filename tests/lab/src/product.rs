@@ -1,49 +1,53 @@
-//! The product in the guest, handled as an operator would: through rpm, its config file and agentctl.
+//! The product in the guest, handled as an operator would: through its packages, its config file and agentctl.
 
+use std::fs;
 use std::path::PathBuf;
-use std::{env, fs};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::lab::Lab;
-use crate::wait;
+use crate::lab::{self, Lab};
+use crate::{daemon, wait};
 
 pub(crate) const CONFIG: &str = "/etc/pcie-agent/config.toml";
 
 impl Lab {
-    /// Two releases of the same programs, in folders `1` and `2`, so that one can upgrade to the other.
-    /// `make soak` adds the last real release, in `released`.
-    fn packages(&self) -> PathBuf {
-        self.directory.with_file_name("rpm")
+    /// In `rpm` and in `deb`, two revisions of the same programs, in folders `1` and `2`. `make soak` adds the last
+    /// real release, in `rpm/released`, and `make demo` has `deb/demo`.
+    fn packages(&self, format: &str) -> PathBuf {
+        self.directory.with_file_name(format)
     }
 
     /// Puts the packages and the guest's tool where the guest sees them, at `/lab`.
     pub(crate) fn share_packages(&self) -> Result<()> {
-        let tool = env::current_exe()?.with_file_name("pcie-lab-guest");
-        fs::copy(tool, self.path("share/pcie-lab-guest")).context("no guest tool; run `make lab-rpm`")?;
-        let released = self.packages().join("released").exists().then_some("released");
-        for release in ["1", "2"].into_iter().chain(released) {
-            let shared = self.path("share").join(release);
-            let _none_yet = fs::remove_dir_all(&shared);
-            fs::create_dir_all(&shared)?;
-            for package in fs::read_dir(self.packages().join(release)).context("run `make lab-rpm` first")? {
-                let package = package?;
-                fs::copy(package.path(), shared.join(package.file_name()))?;
-            }
+        let tool = lab::programs()?.join("pcie-lab-guest");
+        fs::copy(tool, self.path("share/pcie-lab-guest"))
+            .context("no guest tool; run `make lab-packages`")?;
+        for format in ["rpm", "deb"].into_iter().filter(|format| self.packages(format).exists()) {
+            let _none_yet = fs::remove_dir_all(self.path("share").join(format));
+            daemon::output(
+                Command::new("cp").arg("-r").arg(self.packages(format)).arg(self.path("share")),
+                "",
+            )?;
         }
         Ok(())
     }
 
     /// Installs and starts the product, unless the guest has this build already.
     pub(crate) fn install(&self) -> Result<()> {
-        let build = format!("{:?}", fs::metadata(self.packages().join("1"))?.modified()?);
+        let built = fs::metadata(self.packages("rpm/1")).context("run `make lab-packages` first")?;
+        let build = format!("{:?}", built.modified()?);
         if fs::read_to_string(self.path("installed"))? != build {
-            println!("lab: installing the RPM");
-            // Debian's RPM database is empty, so it can meet no dependency.
-            self.sh(
-                "install /lab/pcie-lab-guest /usr/local/bin/; rpm --upgrade --force --nodeps /lab/1/*.rpm",
-            )?;
+            println!("lab: installing the packages");
+            // Debian's RPM database is empty, so it can meet no dependency. Only the full guest has rpm.
+            self.sh("install /lab/pcie-lab-guest /usr/local/bin/
+                if command -v rpm; then
+                    rpm --query systemd || rpm --install --nodeps /var/lib/systemd-triggers.rpm
+                    rpm --upgrade --force --nodeps /lab/rpm/1/*.rpm
+                else
+                    dpkg --install /lab/deb/1/pcie-agent_*.deb
+                fi")?;
             self.sh("systemctl enable --now pcie-agent pcie-shim; sync")?;
             fs::write(self.path("installed"), build)?;
         }

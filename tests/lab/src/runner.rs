@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::lab::Lab;
-use crate::scenarios::{self, Scenario};
+use crate::scenarios::{self, Scenario, Target};
 
 /// An idle CPU that stops getting its timer, and a race between two CPUs that aborts QEMU.
 const EMULATOR_FAULTS: [(&str, &str); 2] =
@@ -14,15 +14,15 @@ const EMULATOR_FAULTS: [(&str, &str); 2] =
 
 pub(crate) fn list() {
     for scenario in scenarios::all() {
-        println!("{}{}", scenario.name, if scenario.long { " (soak)" } else { "" });
+        println!("{:<6} {}", format!("{:?}", scenario.target).to_lowercase(), scenario.name);
     }
 }
 
-pub(crate) fn run(filters: &[String], soak: bool) -> Result<()> {
+pub(crate) fn run(filters: &[String], last: Target) -> Result<()> {
     let named = |scenario: &Scenario| filters.iter().any(|filter| scenario.name.contains(filter));
     let chosen: Vec<_> = scenarios::all()
         .into_iter()
-        .filter(|scenario| if filters.is_empty() { soak || !scenario.long } else { named(scenario) })
+        .filter(|scenario| if filters.is_empty() { scenario.target <= last } else { named(scenario) })
         .collect();
     ensure!(!chosen.is_empty(), "no scenario has such a name; `pcie-lab list` names them");
 

@@ -1,6 +1,5 @@
 //! Nodes with no guest: the real agent on a fake kernel, and the real pcie-cluster with a node's certificate.
 
-use std::env;
 use std::fs::{self, File};
 use std::process::{Child, Command, Stdio};
 
@@ -10,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::credentials::with_certificate;
 use crate::expect::list;
-use crate::lab::Lab;
+use crate::lab::{self, Lab};
 use crate::{daemon, wait};
 
 pub(crate) const TAKES_POLICIES: &str = include_str!("../../../examples/cluster/config.toml");
@@ -110,9 +109,7 @@ impl Lab {
 
 impl SimulatedNode {
     fn command(&self, program: &str) -> Result<Command> {
-        let folder =
-            env::var_os("PCIE_LAB_PROGRAMS").map_or(env::current_exe()?.with_file_name(""), Into::into);
-        let mut command = Command::new(folder.join(program));
+        let mut command = Command::new(lab::programs()?.join(program));
         command.arg("--socket").arg(self.kernel.path("run/pcie-agent/agent.sock"));
         Ok(command)
     }

@@ -89,7 +89,10 @@ impl Lab {
     /// Forgets the steps so far, and traces each write to a `reset` file from now on.
     pub(crate) fn record_steps(&self) -> Result<()> {
         // VFIO's own resets, at the first open and the last close, take another path.
-        self.set_probes("p:lab/reset pci_reset_function device=dev->dev.kobj.name:string")?;
+        let probe =
+            |name: &str| self.set_probes(&format!("p:lab/reset pci_reset_function device={name}:string"));
+        // In Linux 6.1 a probe knows no fields. This is where Debian's has that one.
+        probe("dev->dev.kobj.name").or_else(|_| probe("+0(+208($arg1))"))?;
         self.sh(&format!("rm -f {HOOK_LOG}")).map(drop)
     }
 

@@ -26,7 +26,7 @@ pub(super) fn p7_pools_change_and_the_rpm_upgrades_around_a_running_pod(lab: &La
 
         let pids = || lab.sh("systemctl show --value --property=MainPID pcie-agent pcie-shim");
         let before = pids()?;
-        lab.sh("rpm --upgrade --force --nodeps /lab/2/*.rpm")?;
+        lab.sh("rpm --upgrade --force --nodeps /lab/rpm/2/*.rpm")?;
         let after = pids()?;
         ensure!(
             after.split_whitespace().all(|pid| pid != "0" && !before.contains(pid)),

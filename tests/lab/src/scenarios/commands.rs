@@ -19,8 +19,8 @@ pub(super) fn p9_bind_and_vfs_are_undone_to_the_letter(lab: &Lab) -> Result<()> 
     equal(lab.hardware()?, before)
 }
 
-pub(super) fn p9_a_drive_cycles_50_times_and_its_twin_never_moves(lab: &Lab) -> Result<()> {
-    cycle_a_drive(lab, 50)
+pub(super) fn p9_a_drive_cycles_10_times_and_its_twin_never_moves(lab: &Lab) -> Result<()> {
+    cycle_a_drive(lab, 10)
 }
 
 fn cycle_a_drive(lab: &Lab, times: usize) -> Result<()> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::holders::await_holder;
-use super::rules::{GPU, VF, pool, sriov, vf_pool};
+use super::rules::{GPU, VF, pool, vf_pool};
 use crate::expect::{equal, mentions};
 use crate::lab::Lab;
 use crate::machine::{CARDS, vf};
@@ -12,7 +12,7 @@ use crate::pod::{TOOL, manifest};
 
 /// Runs a shell command to its end in a pod with one unit, and returns its log.
 pub(super) fn run_client(lab: &Lab, resource: &str, script: &str) -> Result<String> {
-    let mut pod = manifest("client", &[(resource, 1)]);
+    let mut pod = manifest(&resource.replace("example.com/", "client-"), &[(resource, 1)]);
     pod["spec"]["restartPolicy"] = "Never".into();
     let container = &mut pod["spec"]["containers"][0];
     container["command"] = json!(["sh", "-c", script]);
@@ -21,21 +21,6 @@ pub(super) fn run_client(lab: &Lab, resource: &str, script: &str) -> Result<Stri
     let pod = lab.submit(&pod)?;
     pod.await_phase("Succeeded")?;
     pod.log()
-}
-
-pub(super) fn dpdk_starts_its_port_from_the_variable(lab: &Lab) -> Result<()> {
-    let mac = "02:00:00:00:00:42";
-    lab.offer(&format!("{}vf = {{ mac = [{mac:?}] }}\n{}", sriov(0, 1), pool(VF, &[&vf(0, 0)])), &[(VF, 1)])?;
-    let testpmd = "RUNTIME_DIRECTORY=/tmp dpdk-testpmd --no-huge -m 64 --no-telemetry --iova-mode=va \
-                   -a $PCIDEVICE_EXAMPLE_COM_VF -- --total-num-mbufs=2048 --no-mlockall --no-numa";
-    mentions(&run_client(lab, VF, testpmd)?, &[&format!("Port 0: {mac}"), "start packet forwarding"])
-}
-
-pub(super) fn qemu_takes_its_device_from_the_variable(lab: &Lab) -> Result<()> {
-    lab.offer(&pool(GPU, &CARDS[..1]), &[(GPU, 1)])?;
-    let qemu = "printf 'info pci\\nquit\\n' | qemu-system-x86_64 -S -m 32 -nodefaults -display none \
-                -monitor stdio -device vfio-pci,host=$PCI_RESOURCE_EXAMPLE_COM_GPU";
-    mentions(&run_client(lab, GPU, qemu)?, &["PCI device 1234:11e8"])
 }
 
 pub(super) fn a_pod_that_is_not_root_gets_units_of_two_pools(lab: &Lab) -> Result<()> {

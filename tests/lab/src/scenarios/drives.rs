@@ -116,6 +116,15 @@ fn last_erase(lab: &Lab, pod: &Pod<'_>) -> Result<Value> {
         .clone())
 }
 
+/// Has one pod of that pool fill the second drive, and waits until nothing of that is left.
+pub(super) fn write_and_await_erase(lab: &Lab, resource: &str) -> Result<()> {
+    let pod = run(lab, "tenant", resource, &[WRITE], DRIVES[1])?;
+    equal(secret_on(lab, 'b')?, BYTES)?;
+    pod.delete()?;
+    wait::until(|| equal(&last_erase(lab, &pod)?["succeeded"], true))?;
+    equal(secret_on(lab, 'b')?, 0)
+}
+
 pub(super) fn p10_a_drive_asked_for_by_serial_is_erased_between_two_pods(lab: &Lab) -> Result<()> {
     fill(lab, DRIVES[1])?;
     lab.write(crate::product::CONFIG, &by_serial()?)?;

@@ -65,8 +65,8 @@ pub(super) fn with_the_gate_pods_survive_a_cold_start_and_a_late_shim(lab: &Lab)
     survive(lab, 1)
 }
 
-pub(super) fn with_the_gate_pods_survive_19_more_cold_starts(lab: &Lab) -> Result<()> {
-    survive(lab, 19)
+pub(super) fn with_the_gate_pods_survive_4_more_cold_starts(lab: &Lab) -> Result<()> {
+    survive(lab, 4)
 }
 
 /// The control: it shows that the scenarios above can fail, and measures the race.

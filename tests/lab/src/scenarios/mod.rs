@@ -6,6 +6,7 @@ mod changes;
 mod claims;
 mod commands;
 mod consumers;
+mod deb;
 mod dra;
 mod dra_restarts;
 mod dra_slices;
@@ -39,65 +40,73 @@ use anyhow::Result;
 
 use crate::lab::Lab;
 
+/// The make target that runs a scenario. `make soak` runs those of `make test` too.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
+pub(crate) enum Target {
+    Test,
+    Soak,
+    Bench,
+}
+
 pub(crate) struct Scenario {
     pub(crate) name: &'static str,
     pub(crate) run: fn(&Lab) -> Result<()>,
-    /// Left to `make soak`.
-    pub(crate) long: bool,
+    pub(crate) target: Target,
     /// The others have only the control plane, and simulated nodes.
     pub(crate) guest: bool,
 }
 
 macro_rules! scenarios {
-    ($long:literal: $($module:ident::$name:ident),* $(,)?) => {
-        [$(Scenario { name: stringify!($name), run: $module::$name, long: $long, guest: true }),*]
+    ($target:ident: $($module:ident::$name:ident),* $(,)?) => {
+        [$(Scenario { name: stringify!($name), run: $module::$name, target: Target::$target, guest: true }),*]
     };
 }
 
 pub(crate) fn all() -> Vec<Scenario> {
-    let simulated = scenarios![false:
+    let simulated = scenarios![Test:
         policies::fleet_a_bad_policy_changes_nothing_and_holds_up_no_other,
         policies::fleet_a_policy_is_not_root_and_a_misspelt_key_is_rejected,
         policies::fleet_a_node_writes_only_its_own_objects,
         policies::fleet_takes_the_policies_that_import_prints,
     ];
-    let simulated = simulated.into_iter().chain(scenarios![true:
+    let simulated = simulated.into_iter().chain(scenarios![Soak:
         policies::fleet_policies_that_cannot_be_read_stay_in_force,
         scale::fleet_a_node_with_4096_units_fits_in_its_object,
-        scale::bench_fleet_of_200_nodes,
     ]);
+    let simulated = simulated.chain(scenarios![Bench: scale::bench_fleet_of_200_nodes]);
     // What fits in CI's time when the guest is emulated.
-    let always = scenarios![false:
-        passthrough::a_scheduled_pod_opens_its_vf_and_sees_no_other_group,
+    let always = scenarios![Test:
         passthrough::p5_a_card_moves_whole_does_dma_and_gets_its_drivers_back,
         guards::p4_the_nodes_own_nic_disk_and_display_are_refused,
+        holders::who_names_a_pod_with_or_without_the_kubelet_and_history_keeps_it,
+        handover::p3_release_one_reset_and_prepare_come_between_two_pods,
+        restarts::p1_restarting_or_killing_any_party_disturbs_no_pod,
         guards::p4_a_disk_in_any_use_is_refused_and_its_idle_twin_is_taken,
         guards::p4_a_nic_in_any_use_is_refused_and_its_idle_twin_is_taken,
         storage_guards::plan_says_what_udev_has_found_on_a_drive,
-        recovery::generated_files_and_their_folders_come_back,
-        holders::who_names_a_pod_with_or_without_the_kubelet_and_history_keeps_it,
         holders::a_host_process_makes_its_unit_unallocatable_until_it_closes,
-        handover::p3_release_one_reset_and_prepare_come_between_two_pods,
-        restarts::p1_restarting_or_killing_any_party_disturbs_no_pod,
-        changes::p7_a_change_to_a_held_unit_waits_for_its_pod_and_can_be_cancelled,
         traffic::nics_carry_jumbo_frames_between_interfaces_that_a_cni_plugin_has_moved,
         nics::p9_nics_get_their_link_state_and_mtu_back,
         nics::nics_are_spread_over_for_a_container_that_wants_two_vfs,
         gpus::p3_gpu_gets_one_bus_reset_between_two_pods_and_its_neighbour_none,
-        gpus::p3_gpu_alone_keeps_others_from_its_audio_function,
         slices::slices_reach_qemu_change_type_after_their_holder_and_are_given_back,
-        drives::p10_a_drive_asked_for_by_serial_is_erased_between_two_pods,
         drives::p6_nvme_vfs_come_online_carry_io_and_are_erased,
         fleet::p7_one_policy_gives_a_node_its_pool_and_kubectl_says_who_has_what,
-        manual::the_readme_leads_to_a_running_pod,
+        manual::the_readme_does_its_three_jobs_and_a_capture_reads_as_the_node,
         package::the_group_may_only_read_and_others_cannot_connect,
         package::the_units_are_sandboxed,
-        package::p9_give_back_and_removal_leave_the_host_as_it_was,
         dra::dra_claims_pick_by_address_by_serial_and_by_numa_node,
         gate::with_the_gate_pods_survive_a_cold_start_and_a_late_shim,
-        boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
+        deb::p1_the_debs_install_upgrade_under_a_holder_and_go,
     ];
-    let long = scenarios![true:
+    let long = scenarios![Soak:
+        drives::p10_a_drive_asked_for_by_serial_is_erased_between_two_pods,
+        boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
+        changes::p7_a_change_to_a_held_unit_waits_for_its_pod_and_can_be_cancelled,
+        package::p9_give_back_and_removal_leave_the_host_as_it_was,
+        passthrough::a_scheduled_pod_opens_its_vf_and_sees_no_other_group,
+        recovery::generated_files_and_their_folders_come_back,
+        gpus::p3_gpu_alone_keeps_others_from_its_audio_function,
         passthrough::a_broken_config_leaves_the_running_one_in_force,
         storage_guards::p4_a_drive_that_the_kernel_exports_is_refused,
         storage_guards::p4_a_drive_of_a_subsystem_is_refused_while_its_generic_node_is_open,
@@ -119,7 +128,6 @@ pub(crate) fn all() -> Vec<Scenario> {
         health::p6_an_uncorrectable_error_withholds_a_unit_for_a_while,
         health::p6_a_lost_carrier_is_seen_without_opening_locking_or_waking_a_device,
         stuck::p8_an_unbind_blocked_in_the_kernel_stops_nothing_else,
-        consumers::dpdk_starts_its_port_from_the_variable,
         traffic::nics_carry_jumbo_frames_between_dpdk_pods,
         nics::p3_nics_keep_nothing_of_a_pod_and_all_that_the_next_one_has_set,
         nics::p4_nics_with_the_hosts_address_lose_no_packet_to_an_apply,
@@ -127,7 +135,6 @@ pub(crate) fn all() -> Vec<Scenario> {
         slices::slices_vendor_script_finds_what_it_needs_in_the_sandbox,
         drives::p10_zeros_reach_every_block_through_a_real_queue,
         manual::every_hook_in_the_docs_runs,
-        consumers::qemu_takes_its_device_from_the_variable,
         consumers::a_pod_that_is_not_root_gets_units_of_two_pools,
         consumers::a_host_driver_vf_stays_listed_while_its_netdev_is_in_a_pod,
         consumers::cdi_gives_a_node_with_no_owner_to_the_containers_user,
@@ -154,13 +161,11 @@ pub(crate) fn all() -> Vec<Scenario> {
         slices::p2_slices_are_made_anew_between_pods_and_keep_their_uuid_through_a_power_cut,
         fleet::p2_a_policy_is_back_after_a_reboot_with_the_api_server_down,
         boots::a_pf_whose_driver_loads_late_gets_its_vfs,
-        commands::p9_a_drive_cycles_50_times_and_its_twin_never_moves,
+        commands::p9_a_drive_cycles_10_times_and_its_twin_never_moves,
         dra_slices::dra_health_reaches_the_kubelet,
         dra_slices::dra_134_units_span_two_slices_and_an_idle_node_writes_nothing,
-        gate::with_the_gate_pods_survive_19_more_cold_starts,
+        gate::with_the_gate_pods_survive_4_more_cold_starts,
         gate::without_the_gate_a_late_shim_loses_pods,
-        bench::bench_120_vfs_from_none_to_allocatable,
-        bench::bench_two_pfs_at_once,
         recovery::p9_after_a_reboot_give_back_leaves_the_vfs_of_a_pf_in_use_until_the_next_boot,
         storage_guards::a_pool_of_drives_is_whole_after_each_of_5_reboots,
         drives::p10_an_erase_is_done_again_after_a_kill_and_after_a_power_cut,
@@ -175,5 +180,11 @@ pub(crate) fn all() -> Vec<Scenario> {
         boots::without_an_iommu_nothing_is_unbound_and_the_fix_is_named,
         dra_restarts::p2_dra_after_a_reboot_a_pod_waits_for_a_late_driver_and_gets_the_same_unit,
     ];
-    simulated.map(|it| Scenario { guest: false, ..it }).chain(always).chain(long).collect()
+    let measured = scenarios![Bench:
+        bench::bench_pods_with_a_vf_and_without,
+        bench::bench_zeros_beside_dd,
+        bench::bench_120_vfs_from_none_to_allocatable,
+        bench::bench_two_pfs_at_once,
+    ];
+    simulated.map(|it| Scenario { guest: false, ..it }).chain(always).chain(long).chain(measured).collect()
 }

@@ -202,8 +202,9 @@ pub(super) fn fleet_a_node_writes_only_its_own_objects(lab: &Lab) -> Result<()> 
 pub(super) fn fleet_takes_the_policies_that_import_prints(lab: &Lab) -> Result<()> {
     let mut node =
         lab.simulate("imported", vec![Device::nic(CARDS[0], "ens1f0").with_sriov(8)], TAKES_POLICIES)?;
-    lab.register(std::slice::from_ref(&node))?;
     node.start("pcie-cluster")?;
+    wait::until(|| mentions(&node.log(), &["the cluster has no node \"imported\"", "--node"]))?;
+    lab.register(std::slice::from_ref(&node))?;
     let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/import/sriov-policy.yaml");
     let policies =
         node.agentctl(&["import", "sriov-policy", file, "--prefix=openshift.io", "--as-policy"])?;

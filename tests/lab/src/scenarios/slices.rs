@@ -40,7 +40,7 @@ pub(super) fn slices_reach_qemu_change_type_after_their_holder_and_are_given_bac
                 timeout 20 qemu-system-x86_64 -S -m 32 -nodefaults -display none -qtest stdio -qtest-log none \
                 -device vfio-pci,addr=5,sysfsdev=/sys/bus/mdev/devices/$MDEV_PCI_RESOURCE_EXAMPLE_COM_GPU | head -6; env | grep -c ^PCI_RESOURCE || true";
     mentions(&run_client(lab, GPU, qemu)?, &["OK 0x005a", "stdout F 0"])?;
-    lab.kubectl(&["delete", "pod", "client"])?;
+    lab.kubectl(&["delete", "pods", "--all"])?;
 
     let holder = lab.run_pod("holder", GPU)?;
     lab.write(CONFIG, &slices("mtty-1", "max"))?;

@@ -12,10 +12,10 @@ const MANUAL: &str = include_str!("../../../../docs/upgrading.md");
 pub(super) fn p1_the_last_release_upgrades_under_a_pod_and_its_clients_work_with_this_agent(
     lab: &Lab,
 ) -> Result<()> {
-    lab.sh("ls /lab/released").context("`make soak` builds the last release")?;
+    lab.sh("ls /lab/rpm/released").context("`make soak` builds the last release")?;
     lab.spoil()?;
     lab.uninstall()?;
-    lab.sh("rm -r /var/lib/pcie-agent; rpm --install --nodeps /lab/released/*.rpm; systemctl enable --now pcie-agent pcie-shim
+    lab.sh("rm -r /var/lib/pcie-agent; rpm --install --nodeps /lab/rpm/released/*.rpm; systemctl enable --now pcie-agent pcie-shim
             mkdir -p /opt/old; cp /usr/bin/agentctl /usr/bin/pcie-shim /opt/old/")?;
     lab.offer(&(vf_pool(2) + &hooks() + &pool(GPU, &CARDS[..1])), &[(VF, 2), (GPU, 1)])?;
     let running = lab.run_pod("steady", VF)?;
@@ -24,7 +24,7 @@ pub(super) fn p1_the_last_release_upgrades_under_a_pod_and_its_clients_work_with
     lab.record_steps()?;
 
     lab.untouched(&[held, CARDS[0]], || {
-        lab.sh("rpm --upgrade --nodeps /lab/1/*.rpm")?;
+        lab.sh("rpm --upgrade --nodeps /lab/rpm/1/*.rpm")?;
         equal(&lab.ctl("status")?["version"], env!("CARGO_PKG_VERSION"))?;
         equal(&lab.ctl("who")?[0]["since"], &before[0]["since"])?;
 
@@ -49,7 +49,7 @@ pub(super) fn p1_the_last_release_upgrades_under_a_pod_and_its_clients_work_with
             .last()
             .and_then(|rest| rest.split("```").next())
             .context("no commands")?;
-        lab.sh(&going_back.replace("pcie-*0.1.0*.rpm", "--nodeps /lab/released/*.rpm"))?;
+        lab.sh(&going_back.replace("pcie-*0.1.0*.rpm", "--nodeps /lab/rpm/released/*.rpm"))?;
         equal(&lab.ctl("status")?["version"], &released)?;
         equal(&lab.ctl("who")?[0]["pod_uid"], &*running.pod.uid)
     })?;
