@@ -28,8 +28,8 @@ Source1:        %{name}-%{version}-vendor.tar.gz
 BuildRequires:  systemd-rpm-macros
 %endif
 %if %{undefined programs}
-BuildRequires:  cargo >= 1.89
-BuildRequires:  rust >= 1.89
+BuildRequires:  cargo >= 1.95
+BuildRequires:  rust >= 1.95
 BuildRequires:  gcc
 BuildRequires:  binutils
 %endif

@@ -14,21 +14,37 @@ fn tags(name: &str) -> Vec<String> {
         .collect()
 }
 
+fn cargo(arguments: &[&str]) -> String {
+    let mut cargo = Command::new(env!("CARGO"));
+    let output = cargo.args(arguments).arg("--frozen").current_dir(repository("")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 #[test]
-fn the_spec_has_the_workspaces_version_and_the_rust_that_it_needs() {
+fn the_spec_has_the_workspaces_version() {
     assert_eq!(tags("Version"), [env!("CARGO_PKG_VERSION")]);
-    assert!(tags("BuildRequires").contains(&format!("rust >= {}", env!("CARGO_PKG_RUST_VERSION"))));
+}
+
+#[test]
+fn the_spec_and_the_readme_ask_for_the_latest_rust_that_any_crate_needs() {
+    let metadata = cargo(&["metadata", "--format-version=1", "--filter-platform=host-tuple"]);
+    let metadata: serde_json::Value = serde_json::from_str(&metadata).unwrap();
+    let needs = metadata["packages"].as_array().unwrap().iter().filter_map(|it| it["rust_version"].as_str());
+    let minor = needs.filter_map(|version| version.split('.').nth(1)?.parse::<u32>().ok()).max().unwrap();
+    for tool in ["cargo", "rust"] {
+        assert!(tags("BuildRequires").contains(&format!("{tool} >= 1.{minor}")), "{tool} 1.{minor}");
+    }
+    assert!(std::fs::read_to_string(repository("README.md")).unwrap().contains(&format!("Rust 1.{minor} ")));
 }
 
 #[test]
 fn every_shipped_crate_can_be_used_under_the_licences_that_the_spec_names() {
     let shipped = ["pcie-agent", "pcie-shim", "agentctl", "pcie-dra", "pcie-cluster", "kubectl-pcie"];
-    let mut tree = Command::new(env!("CARGO"));
-    tree.args(["tree", "--frozen", "--edges=normal", "--prefix=none", "--format={p}|{l}|"])
-        .current_dir(repository(""));
-    let output = tree.args(shipped.map(|name| format!("--package={name}"))).output().unwrap();
-    let crates = String::from_utf8(output.stdout).unwrap();
-    assert!(crates.lines().count() > 100, "{}", String::from_utf8_lossy(&output.stderr));
+    let mut tree = vec!["tree", "--edges=normal", "--prefix=none", "--format={p}|{l}|"];
+    tree.extend(shipped.iter().flat_map(|name| ["--package", name]));
+    let crates = cargo(&tree);
+    assert!(crates.lines().count() > 100, "{crates}");
     let licence = tags("License").remove(0);
     let allowed = Vec::from_iter(licence.split(" AND "));
     let is_refused = |line: &&str| {
