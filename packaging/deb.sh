@@ -14,7 +14,7 @@ umask 022
 description() {
     awk -v name="$1" '
         BEGIN { own = name == "pcie-agent" ? "" : " -n " name; section = "%package" }
-        /^%/ { section = $0; next }
+        /^%(package|description|prep)/ { section = $0; next }
         section == "%package" own && sub(/^Summary: */, "") { print }
         section == "%description" own && NF { print " " $0 }' pcie-agent.spec
 }

@@ -25,6 +25,7 @@ pub(super) fn p1_the_debs_install_upgrade_under_a_holder_and_go(lab: &Lab) -> Re
         lab.write("/etc/apt/sources.list", "deb [trusted=yes] file:/tmp/deb/1 ./\n")?;
         lab.sh(&format!("{APT} update; {APT} install pcie-dra; getent group pcie-agent"))?;
         equal(installed()?, format!("pcie-agent {version}-1\npcie-dra {version}-1"))?;
+        mentions(&lab.sh("dpkg --list pcie-agent")?, &["PCIe passthrough for a Kubernetes node"])?;
         equal(lab.sh("systemctl is-active pcie-agent || true")?, "inactive")?;
         mentions(&lab.sh(&first_commands()?)?, &["pcie-gate.service is enabled", CARDS[0]])?;
         let (before, config) = (lab.hardware()?, bind(&CARDS[..1]));
