@@ -28,11 +28,18 @@ fn holders<'a>(
 }
 
 /// The IDs that no pod has, on cards of which a pod has another function.
-pub(super) fn blocked(pool: &Pool, pools: &[Arc<Pool>], checkpoint: &Checkpoint) -> BTreeSet<String> {
+///
+/// Each pool asks at each new checkpoint, so the other pools are fetched only if they matter.
+pub(super) fn blocked(
+    pool: &Pool,
+    pools: impl FnOnce() -> Vec<Arc<Pool>>,
+    checkpoint: &Checkpoint,
+) -> BTreeSet<String> {
     if pool.units.iter().all(|unit| unit.card.is_none()) {
         return BTreeSet::new();
     }
-    let holders = holders(pools, checkpoint);
+    let pools = pools();
+    let holders = holders(&pools, checkpoint);
     let is_blocked = |unit: &&pcie_agent_api::Unit| {
         unit.card
             .as_deref()

@@ -1,6 +1,6 @@
 //! What is known of one pool: the agent's offer, and what the kubelet was last sent.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -130,14 +130,13 @@ impl Served {
     /// The list to send, unless the kubelet has it: each one costs it a synced write.
     pub(super) fn next_list(
         &self,
-        pools: &[Arc<Pool>],
+        blocked: &BTreeSet<String>,
         checkpoint: &Checkpoint,
         agent_gone: bool,
     ) -> Option<ListAndWatchResponse> {
         let State { offer, listed: Some(listed), .. } = &mut *self.state.lock() else { return None };
         listed.grace.keep_holders(&self.name, checkpoint);
         let mut rows = listing::rows(offer, checkpoint, &listed.grace, agent_gone);
-        let blocked = super::cards::blocked(offer, pools, checkpoint);
         for row in rows.iter_mut().filter(|row| row.healthy && blocked.contains(&row.id)) {
             (row.healthy, row.blocked) = (false, true);
         }

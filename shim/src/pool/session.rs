@@ -125,7 +125,8 @@ async fn send_lists(
         // Room first, so that a slow kubelet gets the latest list and not a queue of old ones.
         let room = stream.reserve().await.map_err(|_| Ended::Closed)?;
         let checkpoint = checkpoints.borrow_and_update().clone();
-        if let Some(list) = pool.next_list(&node.offers(), &checkpoint, *agent_gone.borrow_and_update()) {
+        let blocked = super::cards::blocked(&pool.offer(), || node.offers(), &checkpoint);
+        if let Some(list) = pool.next_list(&blocked, &checkpoint, *agent_gone.borrow_and_update()) {
             room.send(Ok(list));
             sent = Instant::now();
             node.report_due.notify_one();
