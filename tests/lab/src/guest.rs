@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pcie_lab::{COMMAND_PORT, Reply, Request};
 
 use crate::lab::Lab;
@@ -14,6 +14,9 @@ use crate::machine::Machine;
 use crate::{daemon, wait};
 
 const PATIENCE: Duration = Duration::from_secs(400);
+/// An idle CPU that stops getting its timer, and a race between two CPUs that aborts QEMU.
+const EMULATOR_FAULTS: [(&str, &str); 2] =
+    [("console.log", "Possible timer handling issue"), ("qemu.log", "iotlb_to_section")];
 
 impl Lab {
     /// Cuts the power and throws the disks away.
@@ -34,20 +37,31 @@ impl Lab {
 
     pub(crate) fn power_on(&self, machine: &Machine) -> Result<()> {
         let accelerator = fs::read_to_string(self.path("accelerator"))?;
+        // QEMU empties it too, but only a moment later.
+        fs::write(self.path("console.log"), "")?;
         let mut qemu = Command::new("qemu-system-x86_64");
         daemon::start(&self.directory, "qemu", qemu.args(accelerator.split(' ')).args(machine.arguments()))
+    }
+
+    /// Since the last boot.
+    pub(crate) fn emulator_fault(&self) -> Option<String> {
+        let shows = |(log, sign): &(&str, &str)| {
+            String::from_utf8_lossy(&fs::read(self.path(log)).unwrap_or_default()).contains(sign)
+        };
+        EMULATOR_FAULTS.into_iter().find(shows).map(|(log, sign)| format!("{log} has {sign:?}"))
     }
 
     /// Waits until the guest takes commands, which can be before the agent or the kubelet has started.
     pub(crate) fn await_guest(&self) -> Result<()> {
         let running = || daemon::find(&self.directory, "qemu").is_some();
+        let may_boot = || running() && self.emulator_fault().is_none();
         // QEMU accepts a connection before the guest can, and then retries it ever more rarely.
         wait::patiently(PATIENCE, || {
-            if running() { exchange(&["true"], "", Duration::from_secs(2)).map(drop) } else { Ok(()) }
+            if may_boot() { exchange(&["true"], "", Duration::from_secs(2)).map(drop) } else { Ok(()) }
         })
         .with_context(|| format!("the guest did not boot; see {}", self.path("console.log").display()))?;
         ensure!(running(), "QEMU has ended: {}", fs::read_to_string(self.path("qemu.log"))?);
-        Ok(())
+        self.emulator_fault().map_or(Ok(()), |fault| bail!("the guest hangs in its boot: {fault}"))
     }
 
     /// Cuts the power, boots, and waits until the agent has said that it is ready.

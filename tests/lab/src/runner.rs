@@ -8,10 +8,6 @@ use anyhow::{Result, ensure};
 use crate::lab::Lab;
 use crate::scenarios::{self, Scenario, Target};
 
-/// An idle CPU that stops getting its timer, and a race between two CPUs that aborts QEMU.
-const EMULATOR_FAULTS: [(&str, &str); 2] =
-    [("console.log", "Possible timer handling issue"), ("qemu.log", "iotlb_to_section")];
-
 pub(crate) fn list() {
     for scenario in scenarios::all() {
         println!("{:<6} {}", format!("{:?}", scenario.target).to_lowercase(), scenario.name);
@@ -30,7 +26,7 @@ pub(crate) fn run(filters: &[String], last: Target) -> Result<()> {
     let mut failed = Vec::new();
     for scenario in &chosen {
         let mut passed = attempt(&lab, scenario);
-        if let Some(fault) = emulator_fault(&lab).filter(|_| scenario.guest && !matches!(passed, Ok(true))) {
+        if let Some(fault) = lab.emulator_fault().filter(|_| scenario.guest && !matches!(passed, Ok(true))) {
             println!("THE EMULATOR FAILED ({fault}): running {} once more, on a new guest", scenario.name);
             lab.spoil()?;
             passed = attempt(&lab, scenario);
@@ -42,14 +38,6 @@ pub(crate) fn run(filters: &[String], last: Target) -> Result<()> {
     Ok(())
 }
 
-/// Each boot begins both logs anew.
-fn emulator_fault(lab: &Lab) -> Option<String> {
-    let shows = |(log, sign): &(&str, &str)| {
-        String::from_utf8_lossy(&fs::read(lab.path(log)).unwrap_or_default()).contains(sign)
-    };
-    EMULATOR_FAULTS.into_iter().find(shows).map(|(log, sign)| format!("{log} has {sign:?}"))
-}
-
 /// Whether it has passed. An error is the lab's own.
 fn attempt(lab: &Lab, scenario: &Scenario) -> Result<bool> {
     let since = scenario.guest.then(|| lab.tidy().and_then(|()| lab.sh("date +%s"))).transpose()?;
@@ -59,7 +47,7 @@ fn attempt(lab: &Lab, scenario: &Scenario) -> Result<bool> {
     println!("scenario {} ... {verdict} ({} s)", scenario.name, start.elapsed().as_secs());
     if let Err(error) = &result {
         // A guest whose emulator has failed answers nothing, and each question would take minutes to give up.
-        let asked = since.filter(|_| emulator_fault(lab).is_none()).map(|since| evidence(lab, &since));
+        let asked = since.filter(|_| lab.emulator_fault().is_none()).map(|since| evidence(lab, &since));
         let evidence = format!("{error:#}\n{}", asked.unwrap_or_default());
         println!("{evidence}");
         fs::write(lab.directory.with_file_name(format!("{}.log", scenario.name)), evidence)?;
