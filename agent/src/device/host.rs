@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pcie_vfio::{Address, Function, LinkType};
 
-use super::ResetPlan;
+use super::{ResetPlan, function_of};
 use crate::model::*;
 
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ impl<'a> Host<'a> {
 
     /// Of a VF or a mediated device.
     pub(crate) fn parent_of(self, subject: Subject) -> Option<Subject> {
-        let function = self.inventory.functions.get(&subject.to_string().parse().ok()?)?;
+        let function = self.inventory.functions.get(&function_of(subject.id())?)?;
         function.parent().map(Subject::from).or_else(|| Some((&function.slice.as_ref()?.parent).into()))
     }
 

@@ -14,7 +14,7 @@ pub(crate) fn function_id(address: Address) -> UnitId {
 
 /// The function that an ID names, if it names one.
 pub(crate) fn function_of(id: UnitId) -> Option<Address> {
-    id.to_string().parse().ok()
+    id.as_str().parse().ok()
 }
 
 /// An ID from outside, in the one spelling that the agent uses. It fails for text that no kind has for an ID.

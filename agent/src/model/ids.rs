@@ -15,6 +15,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 pub(crate) struct UnitId(ArrayString<36>);
 
+impl UnitId {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl FromStr for UnitId {
     type Err = CapacityError;
 
@@ -26,6 +32,12 @@ impl FromStr for UnitId {
 /// The unit or the function that a step, a problem or an event is about.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Display, From)]
 pub(crate) struct Subject(UnitId);
+
+impl Subject {
+    pub(crate) fn id(self) -> UnitId {
+        self.0
+    }
+}
 
 impl From<Address> for Subject {
     fn from(address: Address) -> Self {

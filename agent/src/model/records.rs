@@ -1,4 +1,4 @@
-//! What is stored. A change to these types needs a new format, a migration and a fixture.
+//! What is stored. CONTRIBUTING.md says which changes to these types need a new format.
 //!
 //! No record holds an IOMMU group's number, and whatever a reboot undoes is tagged with its boot.
 

@@ -69,7 +69,6 @@ pub(super) struct Batch {
     pub(super) jobs: Vec<Arc<Job>>,
     pub(super) answers: Vec<(Reply, Purpose, Answer)>,
     pub(super) snapshots: Vec<(oneshot::Sender<Snapshot>, Snapshot)>,
-    /// Each with its time, in seconds since 1970.
     pub(super) events: Vec<Occurrence>,
     pub(super) new_problems: Vec<Problem>,
 }

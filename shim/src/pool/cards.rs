@@ -9,6 +9,10 @@ use super::listing::unit;
 use super::prefer;
 use crate::checkpoint::{Checkpoint, Entry};
 
+pub(super) fn has_cards(pool: &Pool) -> bool {
+    pool.units.iter().any(|unit| unit.card.is_some())
+}
+
 pub(super) fn card_of<'a>(pool: &'a Pool, id: &str) -> Option<&'a str> {
     unit(pool, id)?.card.as_deref()
 }
@@ -35,7 +39,7 @@ pub(super) fn blocked(
     pools: impl FnOnce() -> Vec<Arc<Pool>>,
     checkpoint: &Checkpoint,
 ) -> BTreeSet<String> {
-    if pool.units.iter().all(|unit| unit.card.is_none()) {
+    if !has_cards(pool) {
         return BTreeSet::new();
     }
     let pools = pools();

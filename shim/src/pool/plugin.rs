@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::cards::{Choice, card_of};
+use super::cards::{Choice, card_of, has_cards};
 use super::{Served, last_admission, prefer, prestart};
 use crate::kubelet::device_plugin::device_plugin_server::DevicePlugin;
 use crate::kubelet::device_plugin::*;
@@ -89,8 +89,7 @@ impl DevicePlugin for Plugin {
     ) -> Answer<PreferredAllocationResponse> {
         self.node.admissions.begin();
         let (pool, requests) = (self.pool.offer(), request.into_inner().container_requests);
-        let has_cards = pool.units.iter().any(|unit| unit.card.is_some());
-        let own = if has_cards { Some(last_admission::own_cards(&self.node).await) } else { None };
+        let own = if has_cards(&pool) { Some(last_admission::own_cards(&self.node).await) } else { None };
         let choices = requests.iter().map(|asked| {
             let size = usize::try_from(asked.allocation_size).unwrap_or(0);
             let (available, must_include) = (&asked.available_device_ids, &asked.must_include_device_ids);
