@@ -116,6 +116,10 @@ impl Step {
         assignment.pool().map(|(name, _)| name)
     }
 
+    pub(crate) fn removal(&self) -> Option<&Removal> {
+        if let StepKind::Withdraw(_, why) = &self.kind { Some(why) } else { None }
+    }
+
     /// Whether the config asks for it, so that `apply` waits for it. Leases and cordons take their own course.
     pub(crate) fn is_from_config(&self) -> bool {
         self.kind != StepKind::Cordon

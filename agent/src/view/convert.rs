@@ -40,6 +40,7 @@ pub(super) fn step(step: &Step) -> api::Step {
         summary: step.to_string(),
         waiting_for: step.waiting_for.as_ref().map(Wait::to_string),
         pool: step.pool().map(PoolName::to_string),
+        reason: step.removal().map(Removal::to_string),
         waits_for_boot: step.waiting_for == Some(Wait::NextBoot),
         percent: if let StepKind::Erase(_, Some(progress)) = step.kind {
             Some(progress.percent.into())
@@ -58,6 +59,7 @@ pub(crate) fn event(Occurrence { at, event, parent }: &Occurrence) -> api::Event
         message: event.to_string(),
         done: done.map(Step::to_string),
         pool: done.and_then(Step::pool).map(PoolName::to_string),
+        reason: done.and_then(Step::removal).map(Removal::to_string),
         parent: parent.map(|parent| parent.to_string()),
     }
 }

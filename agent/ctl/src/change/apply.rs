@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use pcie_agent_api::{ApplyRequest, Event, PlanRequest, Progress, Step};
-use pcie_term::{Line, Terminal, Tone, counted, parts};
+use pcie_term::{Line, Terminal, Tone, counted};
 use tonic::Streaming;
 
 use super::report::Report;
-use super::summary;
+use super::summary::{self, Detail};
 use crate::agent::{self, Agent, Next, PATIENCE};
 use crate::cli::{Global, Wait};
 use crate::error::{Error, Exit, Result};
@@ -51,7 +51,8 @@ impl<'a> Run<'a> {
         wait: &Wait,
         concerns: impl Fn(&Step) -> bool,
     ) -> Result<Report> {
-        let (timeout, mut report) = (wait.timeout, Report { summarised: !wait.verbose, ..Report::default() });
+        let detail = if wait.verbose { Detail::Full } else { Detail::Summary };
+        let (timeout, mut report) = (wait.timeout, Report { detail, ..Report::default() });
         let (mut announced, mut printed) = (Vec::new(), 0);
         let (mut next, mut has_failed) = (Ok(Next::Message(self.first)), false);
         loop {
@@ -67,7 +68,7 @@ impl<'a> Run<'a> {
                 }
                 Ok(Next::Silence) => {}
                 Ok(Next::End) | Err(_) => {
-                    print(term, &report.events[printed..], wait.verbose);
+                    print(term, &report.events[printed..], detail);
                     return Err(next.err().unwrap_or_else(cut_short));
                 }
             }
@@ -75,14 +76,14 @@ impl<'a> Run<'a> {
             // A PF's VFs come one by one, and get their one line when the agent pauses.
             let shows = wait.verbose || has_failed || left.is_zero() || !report.running;
             if shows {
-                print(term, &report.events[printed..], wait.verbose);
+                print(term, &report.events[printed..], detail);
                 printed = report.events.len();
             }
             if left.is_zero() || (!report.running && report.pending.iter().all(|step| step.waits_for_boot)) {
                 return Ok(report);
             }
             if shows {
-                announce(term, &report.pending, &mut announced, wait.verbose);
+                announce(term, &report.pending, &mut announced, detail);
             }
             let doing = if report.running { "working" } else { "waiting" };
             let done = counted(report.events.iter().filter(|event| event.done.is_some()).count(), "step");
@@ -93,20 +94,20 @@ impl<'a> Run<'a> {
     }
 }
 
-fn print(term: &mut Terminal<'_>, events: &[Event], verbose: bool) {
+fn print(term: &mut Terminal<'_>, events: &[Event], detail: Detail) {
     if !term.is_json() {
-        term.lines(if verbose { events.iter().map(parts::event).collect() } else { summary::events(events) });
+        term.lines(summary::events(events, detail));
         term.flush();
     }
 }
 
 /// Says once whom each step waits for.
-fn announce(term: &mut Terminal<'_>, pending: &[Step], announced: &mut Vec<Step>, verbose: bool) {
+fn announce(term: &mut Terminal<'_>, pending: &[Step], announced: &mut Vec<Step>, detail: Detail) {
     let new = Vec::from_iter(
         pending.iter().filter(|step| step.waiting_for.is_some() && !announced.contains(step)).cloned(),
     );
     term.aside(
-        summary::steps(new.iter(), verbose)
+        summary::steps(new.iter(), detail)
             .into_iter()
             .map(|step| Line::toned(Tone::Warn, "pending: ").then(step)),
     );

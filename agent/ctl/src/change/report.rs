@@ -4,7 +4,7 @@ use pcie_agent_api::{Event, Plan, Problem, Step};
 use pcie_term::{Line, Terminal, Tone, counted, parts};
 use serde::Serialize;
 
-use super::summary;
+use super::summary::{self, Detail};
 use crate::error::Exit;
 
 #[derive(Default, Serialize)]
@@ -19,7 +19,7 @@ pub(super) struct Report {
     pub(super) problems: Vec<Problem>,
     pub(super) events: Vec<Event>,
     #[serde(skip)]
-    pub(super) summarised: bool,
+    pub(super) detail: Detail,
 }
 
 pub(super) fn is_refusal(problem: &Problem) -> bool {
@@ -52,7 +52,7 @@ impl Report {
         term.report(self, |term| {
             term.line(self.verdict());
             term.lines(
-                summary::steps(self.pending.iter(), !self.summarised)
+                summary::steps(self.pending.iter(), self.detail)
                     .into_iter()
                     .map(|step| Line::from("  ").then(step)),
             );

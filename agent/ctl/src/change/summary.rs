@@ -4,6 +4,14 @@ use itertools::Itertools;
 use pcie_agent_api::{Event, Step};
 use pcie_term::{Line, Tone, parts};
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Detail {
+    /// A line for each step and event.
+    #[default]
+    Full,
+    Summary,
+}
+
 /// In the order of the first of each. Items with no key stay alone.
 fn grouped<'a, T, K: PartialEq>(
     items: impl Iterator<Item = &'a T>,
@@ -20,46 +28,58 @@ fn grouped<'a, T, K: PartialEq>(
 }
 
 /// `place` is the pool of an offer or a withdrawal, and else the parent.
-fn sentence(action: &str, count: usize, place: &str) -> String {
-    match action {
-        "offer" => format!("offer {count} units in {place}"),
-        "withdraw" => format!("take {count} units out of pool {place}"),
-        "take" => format!("take {count} VFs of {place} to VFIO"),
-        "give-back" => format!("give {count} VFs of {place} back"),
-        "configure-vfs" => format!("configure {count} VFs of {place}"),
-        "make-slice" => format!("make {count} slices of {place}"),
-        "remove-slice" => format!("remove {count} slices of {place}"),
-        "set-owner" => format!("set the owner of {count} devices of {place}"),
+fn sentence(action: &str, count: usize, place: &str, reason: Option<&str>) -> String {
+    match (action, reason) {
+        ("offer", _) => format!("offer {count} units in {place}"),
+        ("withdraw", Some(why)) => format!("take each of {count} units out of pool {place}, {why}"),
+        ("take", _) => format!("take {count} VFs of {place} to VFIO"),
+        ("give-back", _) => format!("give {count} VFs of {place} back"),
+        ("configure-vfs", _) => format!("configure {count} VFs of {place}"),
+        ("make-slice", _) => format!("make {count} slices of {place}"),
+        ("remove-slice", _) => format!("remove {count} slices of {place}"),
+        ("set-owner", _) => format!("set the owner of {count} devices of {place}"),
         _ => format!("{action} {count} devices of {place}"),
     }
 }
 
-/// What was done and what went wrong. A unit that stays unhealthy is among the problems at the end.
-pub(super) fn events(events: &[Event]) -> Vec<Line> {
+/// A summary has what was done and what went wrong. A unit that stays unhealthy is among the problems at the end.
+pub(super) fn events(events: &[Event], detail: Detail) -> Vec<Line> {
     const PASSING: [&str; 6] = ["healthy", "unhealthy", "lease", "released", "opened", "closed"];
     fn place(event: &Event) -> Option<&str> {
         event.done.as_ref().and(event.pool.as_deref().or(event.parent.as_deref()))
     }
+    if detail == Detail::Full {
+        return events.iter().map(parts::event).collect();
+    }
     let shown = events.iter().filter(|event| !PASSING.contains(&event.kind.as_str()));
-    let line =
-        |group: Vec<&Event>| match (group.iter().map(|it| &it.address).unique().count(), place(group[0])) {
-            (count @ 2.., Some(place)) => {
-                Line::toned(Tone::Good, "done: ").then(sentence(&group[0].kind, count, place))
-            }
-            _ => parts::event(group[group.len() - 1]),
-        };
-    grouped(shown, |event| Some((&event.kind, place(event)?))).into_iter().map(line).collect()
+    let line = |group: Vec<&Event>| {
+        let (first, count) = (group[0], group.iter().map(|it| &it.address).unique().count());
+        match place(first).filter(|_| count > 1) {
+            Some(place) => Line::toned(Tone::Good, "done: ").then(sentence(
+                &first.kind,
+                count,
+                place,
+                first.reason.as_deref(),
+            )),
+            None => parts::event(group[group.len() - 1]),
+        }
+    };
+    grouped(shown, |event| Some((&event.kind, place(event)?, &event.reason))).into_iter().map(line).collect()
 }
 
-/// Steps that wait for different holders keep a line each.
-pub(super) fn steps<'a>(steps: impl Iterator<Item = &'a Step>, verbose: bool) -> Vec<Line> {
-    let key =
-        |step: &'a Step| Some((&step.action, step.pool.as_ref().filter(|_| !verbose)?, &step.waiting_for));
-    let line = |group: Vec<&Step>| match (group.len(), &group[0].pool) {
-        (count @ 2.., Some(pool)) => {
-            Line::from(sentence(&group[0].action, count, pool)).then(parts::waits(group[0]))
+/// Steps that wait for different holders, or have different reasons, keep a line each.
+pub(super) fn steps<'a>(steps: impl Iterator<Item = &'a Step>, detail: Detail) -> Vec<Line> {
+    if detail == Detail::Full {
+        return steps.map(parts::step).collect();
+    }
+    let key = |step: &'a Step| Some((&step.action, step.pool.as_ref()?, &step.reason, &step.waiting_for));
+    let line = |group: Vec<&Step>| {
+        let (first, count) = (group[0], group.len());
+        match first.pool.as_ref().filter(|_| count > 1) {
+            Some(pool) => Line::from(sentence(&first.action, count, pool, first.reason.as_deref()))
+                .then(parts::waits(first)),
+            None => parts::step(first),
         }
-        _ => parts::step(group[0]),
     };
     grouped(steps, key).into_iter().map(line).collect()
 }

@@ -18,7 +18,10 @@ fn many_vfs_get_a_line_for_their_pf_and_one_for_their_pool() {
         &[&format!("take 16 VFs of {A} to VFIO"), &format!("offer 16 units in {POOL}")],
     );
     let returned = node.ctl("give-back").exits(0);
-    assert_mentions(&returned, &[&format!("take 16 units out of pool {POOL}")]);
+    assert_mentions(
+        &returned,
+        &[&format!("take each of 16 units out of pool {POOL}, to change the VF count of {A}")],
+    );
     for text in [applied, returned] {
         assert!(text.lines().count() < 12 && !text.contains("unhealthy"), "{text}");
     }
@@ -32,6 +35,16 @@ fn many_vfs_get_a_line_for_their_pf_and_one_for_their_pool() {
             .count(),
         16
     );
+}
+
+#[test]
+fn units_that_leave_a_pool_for_different_reasons_get_a_line_for_each() {
+    let node = Node::new([Device::nic(A, "ens1").with_sriov(4)], &(sriov(4) + &vf_pool())).with_kubelet();
+    let half = |name, vfs| named_pool(name, &format!("parent = \"{A}\", vf = \"{vfs}\""));
+    node.configure(&(sriov(4) + &half("example.com/low", "0-1") + &half("example.com/high", "2-3")));
+    let moved =
+        |to| format!("take each of 2 units out of pool {POOL}, to move it to pool example.com/{to}\n");
+    assert_mentions(&node.ctl("apply").exits(0), &[&moved("low"), &moved("high")]);
 }
 
 #[test]
