@@ -211,3 +211,14 @@ fn a_drive_that_is_still_being_probed_has_no_identity_yet() {
         node.prepare(1, &[A]).unwrap();
     }
 }
+
+#[test]
+fn a_unit_is_leaving_only_while_a_cordon_is_all_that_is_wrong() {
+    let node = two_units();
+    let verdict = || (node.device(A).healthy, node.device(A).leaving);
+    assert_eq!(verdict(), (Some(true), false));
+    node.ctl(&format!("cordon {A}")).exits(0);
+    assert_eq!(verdict(), (Some(false), true));
+    node.kernel.set_dead(A, true);
+    wait_until("the fault to show", || verdict() == (Some(false), false));
+}

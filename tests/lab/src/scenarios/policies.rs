@@ -98,10 +98,14 @@ pub(super) fn fleet_policies_that_cannot_be_read_stay_in_force(lab: &Lab) -> Res
         std::thread::sleep(std::time::Duration::from_secs(4));
         equal(&node.kernel.read(FILE), &before)
     };
-    lab.kubectl(&["delete", "clusterrolebinding", "pcie-agent:node"])?;
-    let forbidden = outage(&mut node, "the API server answers 403");
+    let no_policies = json!([{ "op": "remove", "path": "/rules/0" }]).to_string();
+    lab.kubectl(&["patch", "clusterrole", "pcie-agent:node", "--type=json", "--patch", &no_policies])?;
+    let forbidden = outage(&mut node, "the API server answers 403").and_then(|()| {
+        wait::until(|| mentions(&lab.kubectl(&["pcie", "status"])?, &["policies are stalled", "403"]))
+    });
     lab.install_resources()?;
     forbidden?;
+    wait::until(|| equal(&lab.pcie_node("cut-off")?["policiesStalled"], &Value::Null))?;
     node.kernel.write("client.pem", "");
     outage(&mut node, "cannot use the kubeconfig")?;
 
