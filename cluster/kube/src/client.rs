@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use kube::Client;
 use kube::runtime::watcher;
-use pcie_agent_api::service::chain;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::credentials::{Credentials, unusable};
+use crate::credentials::{Credentials, unusable, without_secrets};
 
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -43,7 +42,7 @@ impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
-            other => Self::Unreachable(chain(&other)),
+            other => Self::Unreachable(without_secrets(&other)),
         }
     }
 }

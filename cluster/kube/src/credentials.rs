@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use kube::Config;
+use kube::client::AuthError;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use pcie_agent_api::service::chain;
 
@@ -46,8 +47,28 @@ impl Credentials {
     }
 }
 
-pub(crate) fn unusable(error: &dyn std::error::Error) -> Error {
-    Error::Kubeconfig(chain(error))
+pub(crate) fn unusable(error: &(dyn std::error::Error + 'static)) -> Error {
+    Error::Kubeconfig(without_secrets(error))
+}
+
+/// kube's own words quote a kubeconfig's lines, and a credential helper's arguments and output. Ours go to the
+/// journal, and from there into captures.
+pub(crate) fn without_secrets(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut causes = std::iter::successors(Some(error), |error| error.source());
+    let own = causes.find_map(|cause| match (cause.downcast_ref(), cause.downcast_ref()) {
+        (Some(KubeconfigError::Parse(error)), _) => Some(match error.location() {
+            Some(at) => format!("it is malformed at line {}, column {}", at.line(), at.column()),
+            None => "it is malformed".to_owned(),
+        }),
+        (_, Some(AuthError::AuthExecRun { out, .. })) => {
+            Some(format!("the credential helper has failed with {}; run it by hand to see why", out.status))
+        }
+        (_, Some(AuthError::AuthExecParse(_) | AuthError::AuthExec(_))) => {
+            Some("the credential helper gives no credentials; run it by hand to see why".to_owned())
+        }
+        _ => None,
+    });
+    own.unwrap_or_else(|| chain(error))
 }
 
 fn first(files: &[PathBuf]) -> Result<&Path, Error> {
@@ -72,6 +93,31 @@ pub fn node_name(given: Option<String>) -> nix::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Cluster;
+
+    #[tokio::test]
+    async fn no_error_quotes_a_token() {
+        let helper = |script| {
+            format!(
+                "{{exec: {{apiVersion: client.authentication.k8s.io/v1, command: /bin/sh, args: [-c, {script:?}]}}}}"
+            )
+        };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (user, why) in [
+            ("\n    token: s3cret\n   username: me".to_owned(), "malformed at line 8"),
+            (helper("echo s3cret; exit 7"), "failed with exit status: 7"),
+            (helper("echo '[s3cret'"), "gives no credentials"),
+        ] {
+            let config = format!(
+                "current-context: c\nclusters: [{{name: c, cluster: {{server: 'http://127.0.0.1:1'}}}}]\n\
+                 contexts: [{{name: c, context: {{cluster: c, user: u}}}}]\nusers:\n- name: u\n  user: {user}\n"
+            );
+            std::fs::write(&file, config).unwrap();
+            let cluster = Cluster::new(Credentials::FirstOf(vec![file.path().into()]));
+            let error = cluster.client().await.err().unwrap().to_string();
+            assert!(error.contains(why) && !error.contains("s3cret"), "{error}");
+        }
+    }
 
     #[tokio::test]
     async fn the_first_kubeconfig_that_exists_is_used_and_none_is_an_error_that_names_the_places() {
