@@ -92,7 +92,7 @@ pub(crate) fn unapplied(main: &Path, in_force: &[Source]) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Files that make up one config, wherever they lie. A folder stands for the `.toml` files in it.
+/// Files that make up one config, wherever they lie. A folder stands for the `.toml` files in it and in its `conf.d`.
 pub(crate) fn read_named(paths: &[PathBuf]) -> Result<Vec<Source>, Error> {
     let source = |path: &PathBuf| {
         let in_folder = path.parent().is_some_and(|folder| folder.ends_with("conf.d"));
@@ -101,10 +101,20 @@ pub(crate) fn read_named(paths: &[PathBuf]) -> Result<Vec<Source>, Error> {
     };
     let mut files = Vec::new();
     for path in paths {
-        match path.is_dir() {
-            true => files.extend(drop_ins(path)?.into_iter().sorted().map(|name| path.join(name))),
-            false => files.push(path.clone()),
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
         }
+        for folder in [path.clone(), path.join("conf.d")] {
+            files.extend(drop_ins(&folder)?.into_iter().sorted().map(|name| folder.join(name)));
+        }
+    }
+    if let ([], [folder, ..]) = (&files[..], paths) {
+        return Err(Error::of_file(
+            folder,
+            "it has no .toml file",
+            "name the config's files, or their folder",
+        ));
     }
     let once = files.iter().unique_by(|path| path.canonicalize().unwrap_or_else(|_| path.to_path_buf()));
     let sources: Vec<_> = once.take(MAX_FILES + 1).map(source).try_collect()?;

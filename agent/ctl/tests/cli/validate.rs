@@ -73,7 +73,12 @@ fn a_file_that_does_not_load_or_is_not_there_gives_2() {
     let dir = tempfile::tempdir().unwrap();
     let run = |path: &std::path::Path| Ran::of(&["validate", text(path), "-o", "json"], dir.path());
     assert_eq!(run(&dir.path().join("typo.toml")).exits(2).says("cannot read it").json()["valid"], false);
+    run(dir.path()).exits(2).says("has no .toml file");
+    std::fs::create_dir(dir.path().join("conf.d")).unwrap();
+    std::fs::write(dir.path().join("config.toml"), "").unwrap();
     run(dir.path()).exits(0);
+    std::fs::write(dir.path().join("conf.d/drop-in.toml"), "[[pol]]").unwrap();
+    run(dir.path()).exits(2).says("/conf.d/drop-in.toml:1");
     std::fs::write(dir.path().join("in-folder.toml"), "[[pol]]").unwrap();
     run(dir.path()).exits(2).says("/in-folder.toml:1");
 }
