@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use itertools::chain;
 use pcie_agent::offline::Entry;
 use pcie_term::{Output, Screen, Terminal};
 use tar::{EntryType, Header};
@@ -17,7 +18,10 @@ use crate::source::{self, Source};
 use crate::{doctor, view};
 
 pub(crate) const DOCTOR: &str = "capture/doctor.txt";
-const JOURNAL: &str = "--no-pager --quiet --output=short-iso-precise --lines=20000";
+const JOURNAL: &str = "--no-pager --quiet --output=short-iso-precise";
+const MAX_LINES: usize = 20_000;
+/// Our programs log under these names too.
+const UNITS: [&str; 5] = ["pcie-agent", "pcie-shim", "pcie-dra", "pcie-cluster", "pcie-gate"];
 
 pub(crate) fn run(global: &Global, term: &mut Terminal<'_>, file: &Path) -> Result<Exit> {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -33,6 +37,9 @@ pub(crate) fn run(global: &Global, term: &mut Terminal<'_>, file: &Path) -> Resu
         return Err(
             Error::usage(format!("{} exists", file.display())).help("choose another name, or remove it")
         );
+    }
+    if global.root.is_none() && !nix::unistd::geteuid().is_root() {
+        return Err(Error::refused("only root can read all that a capture needs").help("run it with sudo"));
     }
     let host = source::host(global)?;
     for problem in host.status().problems.iter().filter(|it| ["config", "store"].contains(&it.kind.as_str()))
@@ -64,8 +71,8 @@ fn reports(global: &Global) -> Vec<(&'static str, String)> {
         ("capture/versions.txt", versions(global)),
     ];
     if global.root.is_none() {
-        reports.push(("capture/journal.txt", journal("--unit=pcie-*", |_| true)));
-        reports.push(("capture/kernel.txt", journal("--dmesg", is_about_devices)));
+        reports.push(("capture/journal.txt", journal(own_messages(), |_| true)));
+        reports.push(("capture/kernel.txt", journal(["--dmesg".into()], is_about_devices)));
     }
     reports
 }
@@ -88,11 +95,22 @@ fn versions(global: &Global) -> String {
         .collect()
 }
 
-fn journal(filter: &str, keep: fn(&str) -> bool) -> String {
-    match Command::new("journalctl").args(JOURNAL.split(' ')).arg(filter).stdin(Stdio::null()).output() {
+/// A hook runs in the agent's unit, and what it sends to syslog may hold a password.
+fn own_messages() -> impl Iterator<Item = String> {
+    let authors = UNITS.iter().chain(&["systemd"]).map(|name| format!("--identifier={name}"));
+    chain!(UNITS.map(|name| format!("--unit={name}.service")), authors, [format!("--lines={MAX_LINES}")])
+}
+
+/// Of too many lines it keeps both ends, since the kernel tells of the IOMMU at boot.
+fn journal(filter: impl IntoIterator<Item = String>, keep: fn(&str) -> bool) -> String {
+    match Command::new("journalctl").args(JOURNAL.split(' ')).args(filter).stdin(Stdio::null()).output() {
         Ok(output) => {
             let [text, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-            text.split_inclusive('\n').filter(|line| keep(line)).chain([&*errors]).collect()
+            let mut lines = Vec::from_iter(text.split_inclusive('\n').filter(|line| keep(line)));
+            if lines.len() > MAX_LINES {
+                lines.splice(MAX_LINES / 2..lines.len() - MAX_LINES / 2, ["(lines are left out here)\n"]);
+            }
+            lines.concat() + &errors
         }
         Err(error) => format!("cannot run journalctl: {error}\n"),
     }

@@ -22,7 +22,10 @@ fn may_be_secret(index: usize, word: &str) -> bool {
 /// Every rule stays on its line. The file must be one that loads, or a misspelt hook would keep its arguments.
 pub(crate) fn redact(source: &Source) -> Source {
     let text = source.text.trim_start_matches('\u{feff}');
-    let document = DeTable::parse(text).expect("it has loaded");
+    // The policies' file is not parsed on a node that takes none.
+    let Ok(document) = DeTable::parse(text) else {
+        return Source { text: format!("{HEADER}\n"), ..source.clone() };
+    };
     let pools = document.get_ref().get("pool").into_iter().flat_map(items).map(Spanned::get_ref);
     let hooks = pools.flat_map(|pool| [pool.get("prepare"), pool.get("release")]).flatten();
     let words = hooks.flat_map(|hook| items(hook).iter().enumerate());

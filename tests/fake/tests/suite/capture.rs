@@ -87,6 +87,16 @@ fn a_capture_has_neither_what_a_hook_printed_nor_a_command_that_was_written_as_o
 }
 
 #[test]
+fn a_damaged_file_of_policies_that_the_node_does_not_take_is_captured_empty() {
+    let node = Node::new([Device::accelerator(A)], &accelerators());
+    let text = format!("{}\n[[policy]]\nname = \"s3cret", pcie_agent_api::policies::HEADER);
+    node.write("etc/pcie-agent/conf.d/cluster.toml", &text, 0o644);
+    let capture = Capture::of(&node);
+    assert_eq!(capture.grep("s3cret"), NONE);
+    assert_mentions(&capture.ctl("plan"), &[&format!("take {A}")]);
+}
+
+#[test]
 fn an_archive_is_private_and_replaces_no_file() {
     let node = Node::new([], "");
     let archive = node.kernel.path("node.tar.gz");

@@ -117,6 +117,11 @@ pub(super) fn every_hook_in_the_docs_runs(lab: &Lab) -> Result<()> {
     wait::until(|| {
         mentions(&lab.sh("journalctl -t gpu")?, &[&format!("{} goes to the pod {}", CARDS[0], pod.uid)])
     })?;
+    lab.defer("rm -r /run/hooks*")?;
+    let captured = lab
+        .sh("cd /run; agentctl capture hooks.tar.gz >&2; tar -xOf hooks.tar.gz hooks/capture/journal.txt")?;
+    mentions(&captured, &["`prepare` hook", "Started pcie-agent.service"])?;
+    equal(captured.find("goes to the pod"), None)?;
     pod.delete()?;
     lab.await_state(CARDS[0], "free")?;
     mentions(&lab.sh(&format!("cat {log}"))?, &[CARDS[0]])

@@ -15,7 +15,13 @@ pub(super) fn the_group_may_only_read_and_others_cannot_connect(lab: &Lab) -> Re
     };
     let member = "--groups=$(getent group pcie-agent | cut -d: -f3)";
     mentions(&run(member, "status")?.stdout, &[GPU])?;
-    for change in ["apply", "give-back", &format!("cordon {}", CARDS[0]), &format!("bind {}", DRIVES[0])] {
+    for change in [
+        "apply",
+        "give-back",
+        "capture /tmp/hollow.tar.gz",
+        &format!("cordon {}", CARDS[0]),
+        &format!("bind {}", DRIVES[0]),
+    ] {
         equal((change, run(member, change)?.code), (change, Some(3)))?;
     }
     let outsider = run("--clear-groups", "status")?;
