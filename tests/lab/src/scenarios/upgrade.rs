@@ -49,7 +49,10 @@ pub(super) fn p1_the_last_release_upgrades_under_a_pod_and_its_clients_work_with
             .last()
             .and_then(|rest| rest.split("```").next())
             .context("no commands")?;
-        lab.sh(&going_back.replace("pcie-*0.1.0*.rpm", "--nodeps /lab/rpm/released/*.rpm"))?;
+        lab.sh(&format!(
+            "cd /lab/rpm/released\n{}",
+            going_back.replace("--oldpackage", "--oldpackage --nodeps")
+        ))?;
         equal(&lab.ctl("status")?["version"], &released)?;
         equal(&lab.ctl("who")?[0]["pod_uid"], &*running.pod.uid)
     })?;
