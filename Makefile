@@ -59,7 +59,7 @@ lab: deps lab-packages
 
 soak: deps lab-packages $(TARGET)/lab/rpm/released
 	$(LAB) run --soak $(ONLY)
-	$(if $(ONLY),,$(MAKE) older)
+	$(if $(ONLY),,$(MAKE) older srpm-check)
 	$(if $(ONLY),,PCIE_SOAK=1 cargo test --locked --workspace)
 
 older: deps lab-packages
@@ -100,7 +100,7 @@ srpm:
 	rm -rf "$(TARGET)/srpm" && mkdir -p "$(TARGET)/srpm"
 	name=$$(rpmspec --query --srpm --queryformat '%{NAME}-%{VERSION}' pcie-agent.spec) && \
 		git archive --prefix="$$name/" --output="$(TARGET)/srpm/$$name.tar.gz" HEAD && cd "$(TARGET)/srpm" && \
-		tar -xf "$$name.tar.gz" && cargo vendor --quiet --locked --manifest-path "$$name/Cargo.toml" vendor >/dev/null && \
+		tar -xf "$$name.tar.gz" && cargo vendor --quiet --locked --versioned-dirs --manifest-path "$$name/Cargo.toml" vendor >/dev/null && \
 		tar -czf "$$name-vendor.tar.gz" vendor && rpmbuild --quiet -bs "$$name/pcie-agent.spec" \
 		--define "_topdir $(TARGET)/rpmbuild" --define "_sourcedir $(TARGET)/srpm" --define "_srcrpmdir $(TARGET)/srpm" && \
 		rm -r "$$name" vendor ./*.tar.gz
@@ -111,7 +111,7 @@ srpm-check: rpm-tools srpm
 	top=$$(mktemp -d) && $(AS_ROOT) unshare --net env -u CARGO_TARGET_DIR CARGO_HOME="$$top/cargo" \
 		CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
 		rpmbuild --quiet --rebuild --nodeps $(MACROS) --define "_topdir $$top" "$(TARGET)"/srpm/*.src.rpm && \
-		ls "$$top"/RPMS/*/ && $(AS_ROOT) rm -r "$$top"
+		rpm2cpio "$$top"/RPMS/*/kubectl-pcie-*.rpm | grep -ac 'Tokio Contributors' >/dev/null && ls "$$top"/RPMS/*/ && $(AS_ROOT) rm -r "$$top"
 
 # Two revisions of each, so that one can upgrade to the other.
 lab-packages: rpm-tools debug $(PROFILE)

@@ -66,20 +66,21 @@ Shows the PCIe devices of all nodes, and who holds them. It needs no agent.
 %prep
 %if %{undefined programs}
 %autosetup -a 1
+printf '%%s\n' '[source]' 'crates-io.replace-with = "vendor"' 'vendor.directory = "vendor"' >>.cargo/config.toml
 %endif
 
 %build
 %if %{undefined programs}
-cargo build --release --frozen --config 'source.crates-io.replace-with="vendor"' --config 'source.vendor.directory="vendor"' \
-    -p pcie-agent -p pcie-shim -p agentctl -p pcie-dra -p pcie-cluster -p kubectl-pcie
+cargo build --release --frozen -p pcie-agent -p pcie-shim -p agentctl -p pcie-dra -p pcie-cluster -p kubectl-pcie
 %endif
 
 %install
 %{?checkout:cd "%{checkout}"}
 for package in pcie-agent pcie-dra pcie-cluster kubectl-pcie; do
     packaging/install.sh "$package" "%{program_dir}" %{buildroot}
+    install -d "%{buildroot}%{_datadir}/licenses/$package"
+    packaging/licences.sh "$package" >"%{buildroot}%{_datadir}/licenses/$package/LICENSE"
 done
-install -Dm644 -t %{buildroot}%{_datadir}/licenses/%{name} LICENSE
 
 %post
 # No file belongs to the group, so it need not exist any earlier than this.
@@ -137,14 +138,17 @@ systemd-sysusers %{_sysusersdir}/pcie-agent.conf || :
 %{_mandir}/man*/*
 
 %files -n pcie-dra
+%license %{_datadir}/licenses/pcie-dra
 %{_bindir}/pcie-dra
 %{_unitdir}/pcie-dra.service
 %{_datadir}/%{name}/examples/dra
 
 %files -n pcie-cluster
+%license %{_datadir}/licenses/pcie-cluster
 %{_bindir}/pcie-cluster
 %{_unitdir}/pcie-cluster.service
 %dir %{_sysconfdir}/pcie-agent/hooks
 
 %files -n kubectl-pcie
+%license %{_datadir}/licenses/kubectl-pcie
 %{_bindir}/kubectl-pcie

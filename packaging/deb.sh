@@ -42,11 +42,11 @@ mkdir -p "$out"
 for package in "$@"; do
     root=$work/$package control=$work/$package/DEBIAN depends='libc6 (>= 2.34), libgcc-s1'
     packaging/install.sh "$package" "$programs" "$root"
-    install -Dm644 LICENSE "$root/usr/share/doc/$package/copyright"
+    packaging/licences.sh "$package" | install -Dm644 /dev/stdin "$root/usr/share/doc/$package/copyright"
     mkdir "$control"
     case $package in
     pcie-agent)
-        depends+=$', systemd, udev, kmod\nRecommends: pci.ids'
+        depends+=$', systemd, udev, kmod, procps\nRecommends: pci.ids'
         gzip -9nr "$root/usr/share/man"
         mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
         echo /etc/pcie-agent/config.toml >"$control/conffiles"

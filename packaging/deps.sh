@@ -57,7 +57,7 @@ install_promtool() (
 )
 
 if ! command -v cargo >/dev/null; then
-    echo "error: cargo is not on PATH; install Rust from https://rustup.rs" >&2
+    echo "error: cargo is not on PATH; install Rust from https://rustup.rs, and run make without sudo" >&2
     exit 1
 fi
 need cc build-essential
@@ -73,6 +73,8 @@ for job in "$@"; do
         need_debian_13_keys
         ;;
     lab)
+        # Or root would make it, and own it.
+        mkdir -p "${XDG_CACHE_HOME:-$HOME/.cache}"
         need mmdebstrap mmdebstrap
         need mke2fs e2fsprogs
         need ip iproute2

@@ -40,6 +40,7 @@ manuals() {
     cp -r --no-preserve=mode examples packaging/kubernetes "$share/pcie-agent/"
     rm -r "$share/pcie-agent/examples/dra"
     # For the links in the docs.
+    install -Dm644 -t "$share/doc/pcie-agent/agent/api/proto" agent/api/proto/agent.proto
     ln -s ../../pcie-agent/examples "$share/doc/pcie-agent/"
 }
 

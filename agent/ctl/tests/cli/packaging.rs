@@ -39,6 +39,18 @@ fn the_spec_and_the_readme_ask_for_the_latest_rust_that_any_crate_needs() {
 }
 
 #[test]
+fn a_package_has_the_notices_of_its_own_crates() {
+    let output = Command::new(repository("packaging/licences.sh")).arg("pcie-agent").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.starts_with(&std::fs::read_to_string(repository("LICENSE")).unwrap()));
+    for part in ["== sled-0.34.7: ", "== yaml-rust2-", "Copyright (c) Tokio Contributors"] {
+        assert!(text.contains(part), "{part}");
+    }
+    assert!(!text.contains("== kube-") && !text.contains("== pcie-"));
+}
+
+#[test]
 fn every_shipped_crate_can_be_used_under_the_licences_that_the_spec_names() {
     let shipped = ["pcie-agent", "pcie-shim", "agentctl", "pcie-dra", "pcie-cluster", "kubectl-pcie"];
     let mut tree = vec!["tree", "--edges=normal", "--prefix=none", "--format={p}|{l}|"];
