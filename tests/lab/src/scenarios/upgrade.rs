@@ -6,6 +6,7 @@ use super::rules::{GPU, VF, hooks, pool, vf_pool};
 use crate::expect::{equal, mentions};
 use crate::lab::Lab;
 use crate::machine::CARDS;
+use crate::wait;
 
 const MANUAL: &str = include_str!("../../../../docs/upgrading.md");
 
@@ -33,6 +34,8 @@ pub(super) fn p1_the_last_release_upgrades_under_a_pod_and_its_clients_work_with
             "[Service]\nExecStart=\nExecStart=/opt/old/pcie-shim\n",
         )?;
         lab.sh("systemctl daemon-reload; systemctl restart pcie-shim")?;
+        // The kubelet rejects a pod while its plugin is away.
+        wait::until(|| lab.ctl_exits(0, "check"))?;
         let served = lab.run_pod("by-the-old-shim", GPU)?;
         equal(&served.report.dma, &CARDS[..1])?;
         let old = "/opt/old/agentctl";
