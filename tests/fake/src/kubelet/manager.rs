@@ -54,6 +54,7 @@ pub(super) struct Manager {
     /// Each with whether it still exists: the kubelet drops an ended pod only when it next looks.
     pub(super) pods: Vec<(Pod, bool)>,
     pub(super) admitted: u64,
+    pub(super) pod_lists: u64,
     /// PodResources lists a pod before it has any device.
     pub(super) admitting: Option<String>,
     pub(super) disk_full: bool,

@@ -122,6 +122,11 @@ impl Kubelet {
         self.services.manager().keeps_last_admitted = true;
     }
 
+    /// How often it has been asked for its pods.
+    pub fn pod_lists(&self) -> u64 {
+        self.services.manager().pod_lists
+    }
+
     pub fn stop_writing_checkpoints(&self) {
         self.services.manager().disk_full = true;
     }

@@ -73,6 +73,7 @@ impl PodResourcesLister for Services {
     ) -> Result<Response<ListPodResourcesResponse>, Status> {
         let mut manager = self.manager();
         manager.drop_ended_pods_for_list();
+        manager.pod_lists += 1;
         let mut pods = BTreeMap::from_iter(manager.admitting.iter().map(|name| (name, Vec::new())));
         for (pod, _) in manager.pods.iter().filter(|(_, exists)| *exists) {
             let row = |id: &String| ContainerDevices {

@@ -115,7 +115,9 @@ fn p3_the_last_pod_that_an_old_kubelet_has_admitted_gives_its_unit_up() {
     node.kubelet.behave_as_1_31();
     for name in ["first", "second"] {
         let holder = node.run_pod(name, POOL, &[A]);
-        let resets = node.kernel.resets(A);
+        let (resets, lists) = (node.kernel.resets(A), node.kubelet.pod_lists());
+        // The first list may only tell the shim that a report is due.
+        wait_until("the shim to see the pod listed", || node.kubelet.pod_lists() >= lists + 2);
         node.end_pod(&holder);
         node.wait_state(A, "free");
         assert_eq!(node.kernel.resets(A), resets + 1);
