@@ -41,6 +41,11 @@ pub(crate) fn run(global: &Global, term: &mut Terminal<'_>, file: &Path) -> Resu
     if global.root.is_none() && !nix::unistd::geteuid().is_root() {
         return Err(Error::refused("only root can read all that a capture needs").help("run it with sudo"));
     }
+    if !file.with_file_name(".").is_dir() {
+        return Err(
+            Error::usage(format!("the folder of {} does not exist", file.display())).help("make it first")
+        );
+    }
     let host = source::host(global)?;
     for problem in host.status().problems.iter().filter(|it| ["config", "store"].contains(&it.kind.as_str()))
     {

@@ -89,7 +89,14 @@ impl Admin {
         let (later, outcome) = match (op, cx.unit_at(address)) {
             (AdminOp::Cordon, _) => {
                 let changed = cx.records.node.cordons.insert(address);
-                return Ok(Some(set(cx, address, AdminState::Cordoned, changed)));
+                let outcome = set(cx, address, AdminState::Cordoned, changed);
+                let mut vfs = cx.inventory.pf(address).into_iter().flat_map(|pf| &pf.vfs);
+                let has_units = vfs.any(|vf| cx.desired.unit_of.contains_key(vf));
+                return Ok(Some(if has_units {
+                    Outcome::PfCordoned { pf: address, changed }
+                } else {
+                    outcome
+                }));
             }
             (AdminOp::Uncordon | AdminOp::UncordonSkip, _) => {
                 uncordon(cx, others.leases, address, op == AdminOp::UncordonSkip)?

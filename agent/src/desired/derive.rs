@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use pcie_vfio::Address;
 
-use super::diagnose::{awaits_vfs, diagnose, lapsed_exclude};
+use super::diagnose::{awaits_vfs, diagnose, excludes_nothing, lapsed_exclude};
 use super::names::name_units;
 use super::select::{Matcher, Role};
 use super::slices::Slicer;
@@ -108,6 +108,7 @@ fn match_units(config: &Config, matcher: &Matcher<'_>, desired: &mut Desired) {
         desired.unmatched.extend(functions.is_empty().then(|| rule.assignment.clone()));
         let fits = !functions.is_empty() || awaits_vfs(&rule.scope, desired, matcher);
         desired.problems.extend(diagnose(&rule.scope, &rule.force, &rule.origin, fits, matcher));
+        desired.problems.extend((!functions.is_empty()).then(|| excludes_nothing(rule, matcher)).flatten());
         for pattern in rule.force.iter().filter(|pattern| matcher.ambiguous(**pattern).is_none()) {
             desired.forced.extend(matcher.host.records.functions.keys().filter(|at| pattern.matches(**at)));
         }

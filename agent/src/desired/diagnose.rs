@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use pcie_vfio::Address;
+
 use super::Desired;
 use super::select::{Matcher, Role, similar_interface};
-use crate::config::{AddressPattern, Scope, Selector, Test};
-use crate::model::{Issue, Origin, Problem, digest};
+use crate::config::{AddressPattern, Rule, Scope, Selector, Test};
+use crate::model::{Hint, Issue, Origin, Problem, Wipe, digest};
 
 fn own_tests(selectors: &[Selector]) -> impl Iterator<Item = &Test> {
     selectors.iter().flat_map(Selector::tests)
@@ -39,20 +41,41 @@ pub(super) fn diagnose(
             Test::Interface(name) => similar_interface(matcher.host.records, &name.text),
             _ => None,
         });
+        let hint = empty_parents(scope, matcher)
+            .next()
+            .map(Hint::NoVfs)
+            .or(similar_interface.map(Hint::SimilarInterface));
         let selectors = scope.include.iter().map(Selector::to_string).collect();
-        issues.push(Issue::NoMatch { selectors, similar_interface });
+        issues.push(Issue::NoMatch { selectors, hint });
     }
     issues.extend(scope.include.iter().filter_map(|selector| beyond_last_vf(selector, matcher)));
     issues.into_iter().map(|issue| issue.general().of(Some(origin))).collect()
 }
 
+/// The PFs that its `parent` names, and that have no VFs.
+fn empty_parents(scope: &Scope, matcher: &Matcher<'_>) -> impl Iterator<Item = Address> {
+    let functions = matcher.host.inventory.functions.values();
+    let empty = functions.filter(|it| it.pf.as_ref().is_some_and(|pf| pf.vfs.is_empty()));
+    let named = empty.filter(move |pf| {
+        let names_it = |parent: &Selector| matcher.all(&parent.0, pf, Role::Parent);
+        own_tests(&scope.include).any(|test| matches!(test, Test::Parent(parent) if names_it(parent)))
+    });
+    named.map(|pf| pf.address)
+}
+
 /// Whether its `parent` is a PF that has yet to get its VFs.
 pub(super) fn awaits_vfs(scope: &Scope, desired: &Desired, matcher: &Matcher<'_>) -> bool {
-    let inventory = matcher.host.inventory;
-    desired.pfs.keys().filter(|pf| inventory.pf(**pf).is_some_and(|pf| pf.vfs.is_empty())).any(|pf| {
-        let names_it = |parent: &Selector| matcher.all(&parent.0, &inventory.functions[pf], Role::Parent);
-        own_tests(&scope.include).any(|test| matches!(test, Test::Parent(parent) if names_it(parent)))
-    })
+    empty_parents(scope, matcher).any(|pf| desired.pfs.contains_key(&pf))
+}
+
+/// A typing error in a name under `exclude` has a drive erased that was to be kept.
+pub(super) fn excludes_nothing(rule: &Rule, matcher: &Matcher<'_>) -> Option<Problem> {
+    let is_name = |test: &&Test| matches!(test, Test::Serial(_) | Test::Address(_) | Test::Slot(_));
+    let names = own_tests(&rule.scope.exclude).filter(|_| rule.settings.wipe != Wipe::Never).filter(is_name);
+    let functions = || matcher.host.inventory.functions.values();
+    let unknown = names.filter(|test| !functions().any(|it| matcher.test(test, it, Role::Spare)));
+    let unknown = Vec::from_iter(unknown.map(Test::to_string));
+    (!unknown.is_empty()).then(|| Issue::ExcludesNothing(unknown).general().of(Some(&rule.origin)))
 }
 
 fn beyond_last_vf(selector: &Selector, matcher: &Matcher<'_>) -> Option<Issue> {

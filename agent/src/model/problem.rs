@@ -30,8 +30,11 @@ pub(crate) enum Issue {
     #[strum(message = "compare it with `agentctl list`; a rule for other hosts can stay")]
     NoMatch {
         selectors: Vec<String>,
-        similar_interface: Option<String>,
+        hint: Option<Hint>,
     },
+    #[display("no device has {}", some_of(_0))]
+    #[strum(message = "compare it with `agentctl list`; a value for other hosts can stay")]
+    ExcludesNothing(Vec<String>),
     #[display("the last VF that it could match has index {_1}")]
     #[strum(message = "shorten the range, or raise `vfs`")]
     BeyondLastVf(String, u16),
@@ -179,6 +182,15 @@ pub(crate) enum Issue {
     NoMetrics(SocketAddr, String),
 }
 
+/// A likely cause of a rule that matches nothing.
+#[derive(Debug, Clone, PartialEq, Display)]
+pub(crate) enum Hint {
+    #[display("did you mean the interface {}?", printable(_0))]
+    SimilarInterface(String),
+    #[display("{_0} has no VFs; add a [[sriov]] rule that makes some")]
+    NoVfs(Address),
+}
+
 #[derive(Debug, Clone, PartialEq, Display)]
 pub(crate) enum StoreFault {
     #[display("could not be read ({_0})")]
@@ -250,7 +262,9 @@ impl Problem {
         use {Issue::*, Refusal as R};
         match self.issue {
             Config(_) => ProblemKind::Config,
-            NoMatch { .. } | BeyondLastVf(..) | UnknownSliceType { .. } => ProblemKind::NoMatch,
+            NoMatch { .. } | ExcludesNothing(_) | BeyondLastVf(..) | UnknownSliceType { .. } => {
+                ProblemKind::NoMatch
+            }
             Conflict(..)
             | SriovConflict(_)
             | Refused(R::GetsVfs(_) | R::GetsSlices(_) | R::ForcedForRoot(_)) => ProblemKind::Conflict,
@@ -284,9 +298,14 @@ impl Problem {
             if by.is_empty() { String::new() } else { format!(", and {} holds it", list(by)) }
         };
         match &self.issue {
-            Config(_) => "the config is wrong, so the last good one stays in force".into(),
+            Config(_) => {
+                "the config was wrong when it was last loaded, so the last good one stays in force".into()
+            }
             AmbiguousAddress(pattern, _) => format!("the address {pattern} is ambiguous"),
             NoMatch { .. } => "a rule matches nothing on this host".into(),
+            ExcludesNothing(_) => {
+                "a pool that erases its drives has an `exclude` that matches nothing".into()
+            }
             BeyondLastVf(test, _) => format!("{test} is out of range"),
             Conflict(..) => format!("more than one rule wants {it}"),
             SriovConflict(_) => format!("more than one [[sriov]] rule wants {it}"),
@@ -346,9 +365,7 @@ impl Problem {
         match &self.issue {
             Config(error) => error.help.clone(),
             Refused(refusal) => refusal.help(),
-            NoMatch { similar_interface: Some(name), .. } => {
-                format!("did you mean the interface {}?", printable(name))
-            }
+            NoMatch { hint: Some(hint), .. } => hint.to_string(),
             NoLink { state: PortState::Down, .. } => {
                 "bring it up, or name it in a [[sriov]] rule without pf = { up = false }".into()
             }

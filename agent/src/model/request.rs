@@ -54,6 +54,10 @@ pub(crate) enum Outcome {
     Accepted,
     #[display("{subject} is {}{state}", if *changed { "" } else { "already " })]
     Set { subject: Subject, state: AdminState, changed: bool },
+    #[display(
+        "{pf} is cordoned, but its VFs stay in service; `agentctl cordon POOL` takes those of a pool out"
+    )]
+    PfCordoned { pf: Address, changed: bool },
     #[display("{pool}: {} {changed} of its {total} units", if *state == AdminState::Cordoned { "cordoned" } else { "uncordoned" })]
     SetPool { pool: PoolName, state: AdminState, changed: usize, total: usize },
     #[display("{_0} is in service once it is cleaned")]

@@ -56,7 +56,9 @@ impl Host {
     }
 
     pub fn status(&self) -> api::Status {
-        view::status(&self.snapshot, &self.config)
+        let mut status = view::status(&self.snapshot, &self.config);
+        status.pools.iter_mut().for_each(|pool| pool.reason = Some("saved files do not say".into()));
+        status
     }
 
     pub fn devices(&self, subject: &str) -> Result<Vec<api::Device>, Status> {

@@ -78,6 +78,7 @@ pub(crate) fn outcome(outcome: Outcome, pending: Vec<api::Step>) -> api::Outcome
             (false, Some(api::Probe { iommu_group: group.0, dma_bytes: probe.dma_bytes, functions }))
         }
         Outcome::Accepted | Outcome::CanProbe(_) | Outcome::Set { changed: false, .. } => (false, None),
+        Outcome::PfCordoned { changed, .. } => (changed, None),
         Outcome::SetPool { changed, .. } => (changed > 0, None),
         _ => (true, None),
     };

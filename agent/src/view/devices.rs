@@ -172,7 +172,10 @@ fn reason_of_unit(snapshot: &Snapshot, address: Address, id: UnitId, notes: &Not
     };
     let waiting =
         notes.steps.get(&id.into()).filter(|step| step.waiting_for.is_some()).map(|step| describe(step));
-    let parts: Vec<_> = status.unhealthy.iter().map(ToString::to_string).chain(waiting).collect();
+    // A step that withdraws it gives the same reason.
+    let withdraws = waiting.is_some() && notes.steps[&id.into()].removal().is_some();
+    let unhealthy = status.unhealthy.iter().filter(|why| !(withdraws && matches!(why, Reason::Draining(_))));
+    let parts: Vec<_> = unhealthy.map(ToString::to_string).chain(waiting).collect();
     if parts.is_empty() { membership } else { parts.join("; ") }
 }
 
@@ -204,6 +207,9 @@ fn state_outside_units(node: &Node, function: &Function, notes: &Notes<'_>) -> (
             ("host", slices::reason_of_parent(node, &address.into()).unwrap_or_default())
         }
         (.., Some(origin)) => ("host", format!("the rule at {origin} sets its VFs")),
+        _ if node.records.node.given_back => {
+            ("host", "no rule is in force from `give-back` until `apply`".into())
+        }
         _ if node.records.node.cordons.contains(&address) => {
             ("host", "no rule names it, and it is cordoned".into())
         }

@@ -48,6 +48,7 @@ fn pools(snapshot: &Snapshot) -> Vec<api::PoolStatus> {
             pool.total += 1;
             pool.leased += u32::from(unit.lease.is_some());
             pool.unhealthy += u32::from(status.unhealthy.is_some());
+            pool.cordoned += u32::from(unit.addresses().any(|it| node.records.node.cordons.contains(&it)));
             pool.free += u32::from(status.state == UnitState::Free && status.unhealthy.is_none());
         }
     }

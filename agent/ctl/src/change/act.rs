@@ -19,6 +19,7 @@ pub(crate) fn act(global: &Global, term: &mut Terminal<'_>, action: Action, targ
     term.tick("working");
     let outcome = agent.call(LIMIT, async |client| client.act(request).await)?;
     term.report(&outcome, |term| {
+        term.lines(dry_run.then(|| Line::from("Dry run, so nothing has changed. It would end with:")));
         term.lines(outcome.summary.lines().map(Line::from));
         term.lines(parts::steps(&outcome.pending));
         if let Some(probe) = &outcome.probe {

@@ -9,6 +9,7 @@ mod kubelet;
 mod rivals;
 mod runtime;
 
+use itertools::Itertools;
 use pcie_agent_api::verdict::is_fault;
 use pcie_term::{Line, Table, Terminal, Tone, counted};
 
@@ -66,6 +67,15 @@ fn agent(host: &Host, source: &Source, absence: Option<Error>) -> Vec<Finding> {
         (Source::Live(_), None) => Some(check.ok(format!("version {} is running", host.status.version))),
         (Source::Offline(_), None) => None,
     });
+    let unregistered =
+        host.status.pools.iter().filter(|it| !it.registered && matches!(source, Source::Live(_)));
+    for (why, pools) in &unregistered.sorted_by_key(|pool| pool.reason()).chunk_by(|pool| pool.reason()) {
+        let summary = format!("the kubelet does not have {}: {why}", pools.map(|pool| &pool.name).join(", "));
+        findings.push(check.warn(
+            summary,
+            "start the kubelet, and `systemctl enable --now pcie-shim`, or pcie-dra for a DRA pool",
+        ));
+    }
     for problem in host.status.problems.iter().filter(|problem| is_fault(problem)) {
         let level = if problem.kind == "config" { Level::Fail } else { Level::Warn };
         let help = if problem.help.is_empty() { "`agentctl plan` says more" } else { &problem.help };

@@ -42,7 +42,7 @@ pub(crate) fn history(global: &Global, term: &mut Terminal<'_>, subject: &str) -
         }
         term.lines(table.lines());
         for (tenure, holder) in tenures.iter().filter_map(|tenure| Some((tenure, tenure.holder.as_ref()?))) {
-            let about = format!("{} {}: ", holder.since(), holder.device_id);
+            let about = format!("{}, in the row from {}: ", holder.device_id, holder.since());
             term.lines(tenure.erase.iter().map(|erase| {
                 let (time, by) =
                     (Duration::from_secs(erase.seconds), erase.method.as_ref().map(|it| format!(" by {it}")));

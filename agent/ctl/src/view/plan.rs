@@ -10,12 +10,20 @@ use crate::error::{Exit, Result};
 use crate::input;
 use crate::source::Source;
 
+/// One of the node's own drop-ins stands in for itself, and not for the main file.
+fn name_in_conf_d<'a>(global: &Global, file: &'a Path) -> Option<&'a str> {
+    let name = file.file_name()?.to_str().filter(|name| name.ends_with(".toml"))?;
+    let own = global.config().with_file_name("conf.d").join(name);
+    (own.canonicalize().ok()? == file.canonicalize().ok()?).then_some(name)
+}
+
 pub(crate) fn plan(
     global: &Global,
     term: &mut Terminal<'_>,
     file: Option<&Path>,
     drop_in: Option<&str>,
 ) -> Result<Exit> {
+    let drop_in = drop_in.or_else(|| name_in_conf_d(global, file?));
     let request = PlanRequest {
         text: file.map(input::read).transpose()?,
         label: file.map(input::label),

@@ -39,10 +39,14 @@ fn print(term: &mut Terminal<'_>, status: &Status) {
             format!("{file} has changes that are not in force: see `agentctl plan`."),
         ));
     }
-    if status.pools.is_empty() {
-        term.line("No pools. `agentctl list` shows the devices; a [[pool]] rule in the config offers them.");
-    } else {
+    if !status.pools.is_empty() {
         term.lines(tables::pools(&status.pools).lines());
+    } else if !status.given_back {
+        term.line("No pools. `agentctl list` shows the devices; a [[pool]] rule in the config offers them.");
+    }
+    for pool in status.pools.iter().filter(|pool| pool.cordoned > 0) {
+        let (name, units) = (&pool.name, counted(pool.cordoned as usize, "cordoned unit"));
+        term.line(Line::toned(Tone::Warn, format!("{name} has {units}, until `agentctl uncordon {name}`.")));
     }
     if status.bound > 0 {
         term.line("");

@@ -105,4 +105,5 @@ fn an_archive_is_private_and_replaces_no_file() {
     assert_eq!(archive.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_mentions(&node.ctl(&line).exits(2), &["exists"]);
     assert_mentions(&node.ctl(&line.replace(".tar.gz", ".zip")).exits(2), &["node1.tar.gz"]);
+    assert_mentions(&node.ctl(&line.replace("node.tar", "typo/node.tar")).exits(2), &["does not exist"]);
 }

@@ -114,3 +114,52 @@ fn plan_notices_a_hook_that_cannot_be_run() {
     node.write("hook", "#!/bin/sh\n", 0o755);
     assert_eq!(node.ctl("plan").exits(0), "Nothing to do.\n");
 }
+
+#[test]
+fn a_cordon_says_what_it_has_not_done_and_shows_in_status() {
+    let node = Node::new([Device::nic(A, "ens1").with_sriov(2)], &(sriov(2) + &vf_pool())).with_kubelet();
+    assert_mentions(&node.ctl("cordon ens1").exits(0), &["its VFs stay in service", "cordon POOL"]);
+    assert!(node.ctl(&format!("cordon {POOL} --dry-run")).exits(0).starts_with("Dry run"));
+    assert!(!node.ctl("status").exits(0).contains("cordoned"));
+    node.ctl(&format!("cordon {POOL}")).exits(0);
+    assert_mentions(
+        &node.ctl("status").exits(0),
+        &[&format!("2 cordoned units, until `agentctl uncordon {POOL}`")],
+    );
+}
+
+#[test]
+fn doctor_names_the_pools_that_the_kubelet_lacks_and_saved_files_blame_no_shim() {
+    let node = Node::new([Device::accelerator(A)], &accelerators()).with_agent();
+    assert_mentions(&node.ctl("doctor").out, &[&format!("does not have {POOL}: pcie-shim is not connected")]);
+    assert_mentions(&Capture::of(&node).ctl("status"), &["saved files do not say"]);
+    let served = accelerator_node();
+    wait_until("the pool to be registered", || served.status().pools[0].registered);
+    assert!(!served.ctl("doctor").out.contains("does not have"));
+}
+
+#[test]
+fn a_pool_of_vfs_that_no_rule_makes_is_told_to_add_one() {
+    let node = Node::new([Device::nic(A, "ens1").with_sriov(2)], &vf_pool()).with_agent();
+    assert_mentions(&node.ctl("plan").exits(0), &[&format!("{A} has no VFs; add a [[sriov]] rule")]);
+}
+
+#[test]
+fn plan_takes_one_of_the_nodes_drop_ins_for_itself() {
+    const DROP_IN: &str = "etc/pcie-agent/conf.d/more.toml";
+    let node = Node::new([Device::accelerator(A)], "").with_agent();
+    node.write(DROP_IN, &accelerators(), 0o644);
+    let planned = node.ctl(&format!("plan {}", node.kernel.path(DROP_IN).display())).exits(0);
+    assert_mentions(&planned, &[&format!("offer {A}")]);
+}
+
+#[test]
+fn show_gives_each_reason_once_during_a_give_back_and_after_it() {
+    let node = accelerator_node();
+    let holder = node.run_pod("holder", POOL, &[A]);
+    node.ctl("give-back --timeout 200ms").exits(5);
+    assert_eq!(node.device(A).reason.matches("out of pool").count(), 1);
+    node.end_pod(&holder);
+    assert_mentions(&node.wait_state(A, "host").reason, &["`give-back`"]);
+    assert!(!node.ctl("status").exits(0).contains("No pools"));
+}

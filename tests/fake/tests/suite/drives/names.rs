@@ -101,3 +101,18 @@ fn a_name_that_cannot_work_is_a_config_error() {
         assert_mentions(&node.ctl("plan").exits(2), &[why]);
     }
 }
+
+#[test]
+fn a_pool_that_erases_names_an_exclude_that_matches_nothing() {
+    let node = two_drives(|_| {}).with_agent();
+    let rule = |spared| pool("class = \"nvme\"") + &format!("exclude = {{ serial = {spared:?} }}\n");
+    node.configure(&(rule("SN_1") + WIPE));
+    for command in ["plan", "apply", "status"] {
+        let output = node.ctl(command);
+        assert_mentions(&(output.out + &output.err), &["`exclude` that matches nothing", "SN_1"]);
+    }
+    for config in [rule(TWIN) + WIPE, rule("SN_1")] {
+        node.configure(&config);
+        assert!(!node.ctl("plan").exits(0).contains("matches nothing"), "{config}");
+    }
+}
