@@ -1,5 +1,6 @@
 //! `doctor`: is the host set up for passthrough, and if not, what fixes it.
 
+mod config;
 mod devices;
 mod early;
 mod files;
@@ -24,7 +25,15 @@ pub(crate) fn run(global: &Global, term: &mut Terminal<'_>) -> Result<Exit> {
     let (source, absence) = Source::any(global)?;
     let files = Files::new(global.root.as_deref());
     let host = Host { files, devices: source.devices("")?, status: source.status()? };
-    let checks = [kernel::check, devices::check, early::check, runtime::check, kubelet::check, rivals::check];
+    let checks = [
+        kernel::check,
+        devices::check,
+        early::check,
+        runtime::check,
+        kubelet::check,
+        rivals::check,
+        config::check,
+    ];
     let mut findings: Vec<Finding> = checks.iter().flat_map(|check| check(&host)).collect();
     findings.extend(agent(&host, &source, absence));
     if host.files.exists(capture::DOCTOR) && global.root.is_some() {

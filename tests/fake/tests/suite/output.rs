@@ -101,6 +101,20 @@ fn status_names_the_files_that_are_not_applied() {
 }
 
 #[test]
+fn doctor_names_the_files_among_the_drop_ins_that_are_not_read() {
+    let node = accelerator_node();
+    let add = |name: &str| node.write(&format!("etc/pcie-agent/conf.d/{name}"), "", 0o644);
+    for name in ["more.toml", ".more.toml.swp"] {
+        add(name);
+    }
+    assert!(!node.ctl("doctor").out.contains("does not read"));
+    for name in ["nics.toml.txt", "gpus.conf", "DRIVES.TOML"] {
+        add(name);
+    }
+    assert_mentions(&node.ctl("doctor").out, &["conf.d: DRIVES.TOML, gpus.conf, nics.toml.txt\n"]);
+}
+
+#[test]
 fn plan_notices_a_hook_that_cannot_be_run() {
     let node = accelerator_node();
     let program = node.kernel.path("hook");
