@@ -18,6 +18,8 @@ const POLL: Duration = Duration::from_millis(100);
 pub(super) async fn follow(service: &Service, give_back: bool) -> Result<Stream<api::Progress>, Status> {
     let handle = service.shared.handle.clone();
     let mut events = handle.events.subscribe();
+    let known =
+        Vec::from_iter(view::erase_notices(handle.snapshot(false).await.ok_or_else(stopping)?.node()));
     if give_back {
         service.command(Command::GiveBack).await?;
     } else {
@@ -29,7 +31,9 @@ pub(super) async fn follow(service: &Service, give_back: bool) -> Result<Stream<
     }
     Ok(stream(|client| async move {
         let mut last = None::<api::Progress>;
-        while let Some(snapshot) = handle.snapshot(true).await {
+        while let Some(mut snapshot) = handle.snapshot(true).await {
+            let new = view::erase_notices(&snapshot.planner.node).filter(|notice| !known.contains(notice));
+            snapshot.problems.extend(new);
             let mut progress = api::Progress {
                 events: Vec::new(),
                 running: snapshot.status.running(),

@@ -17,4 +17,4 @@ pub(crate) use offer::{grant, pool_named, pools};
 pub(crate) use plan::{plan, plan_policies, try_admin};
 pub(crate) use requests::{report, serve, start_request, unit_ids};
 pub(crate) use snapshot::Snapshot;
-pub(crate) use status::{pending, pending_at, problems, status};
+pub(crate) use status::{erase_notices, pending, pending_at, problems, status};

@@ -8,11 +8,11 @@ use pcie_vfio::Kernel;
 use tonic::Status;
 
 use super::convert::{outcome, step};
-use super::{Snapshot, pending_at, problems};
+use super::{Snapshot, erase_notices, pending_at, problems};
 use crate::config::{self, Source, Trust};
 use crate::controller::NodeStatus;
 use crate::dry_run;
-use crate::model::{AdminOp, Issue, Outcome, Wipe, cut};
+use crate::model::{AdminOp, Outcome, cut};
 use crate::observe::{InventoryReader, missing_hooks};
 use crate::planner::Planner;
 
@@ -65,11 +65,7 @@ fn rescanned<'a>(snapshot: &'a mut Snapshot, kernel: &Arc<dyn Kernel>) -> &'a mu
 
 fn play(snapshot: Snapshot, kernel: &Arc<dyn Kernel>) -> api::Plan {
     let (planner, steps, mut left) = dry_run::plan(snapshot.planner, &**kernel);
-    for (id, unit) in planner.node.records.units.iter() {
-        let (wipe, serial) =
-            (planner.node.desired.settings_of(&unit.assignment).wipe, unit.functions[0].serials().next());
-        left.extend((wipe != Wipe::Never).then(|| Issue::WillErase(serial, wipe).at(*id)));
-    }
+    left.extend(erase_notices(&planner.node));
     if !planner.node.records.node.given_back && !kernel.is_capture() {
         left.extend(missing_hooks(&planner.node.config));
     }

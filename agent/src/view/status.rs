@@ -104,6 +104,14 @@ pub(crate) fn problems(snapshot: &Snapshot) -> Vec<api::Problem> {
     snapshot.status.problems.iter().chain(&snapshot.problems).chain(&more).map(problem).collect()
 }
 
+/// One for each drive that is erased after a holder.
+pub(crate) fn erase_notices(node: &Node) -> impl Iterator<Item = Problem> {
+    node.records.units.iter().filter_map(|(id, unit)| {
+        let wipe = node.desired.settings_of(&unit.assignment).wipe;
+        (wipe != Wipe::Never).then(|| Issue::WillErase(unit.functions[0].serials().next(), wipe).at(*id))
+    })
+}
+
 /// The steps that the config asks for.
 pub(crate) fn pending(snapshot: &Snapshot) -> Vec<api::Step> {
     snapshot.status.steps.iter().filter(|step| step.is_from_config()).map(step).collect()

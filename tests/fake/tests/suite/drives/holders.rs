@@ -56,6 +56,18 @@ fn plan_names_each_drive_that_will_be_erased_and_the_erase_that_a_give_back_need
 }
 
 #[test]
+fn apply_names_a_drive_once_when_it_comes_to_be_erased() {
+    let node = two_drives(|_| {}).with_kubelet();
+    node.apply(&pool(&at(A)));
+    node.configure(&config());
+    assert_mentions(
+        &node.ctl("apply").exits(0),
+        &[&format!("all data on {A} (SN0) will be erased"), "Done."],
+    );
+    assert_eq!(node.ctl("apply").exits(0), "Nothing to do.\n");
+}
+
+#[test]
 fn p10_give_back_and_a_move_to_another_pool_wait_for_the_erase() {
     for after in [String::new(), named_pool("example.com/plain", &at(A))] {
         let node = held(|_| {});
