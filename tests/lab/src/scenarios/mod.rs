@@ -98,10 +98,10 @@ pub(crate) fn all() -> Vec<Scenario> {
         dra::dra_claims_pick_by_address_by_serial_and_by_numa_node,
         gate::with_the_gate_pods_survive_a_cold_start_and_a_late_shim,
         deb::p1_the_debs_install_upgrade_under_a_holder_and_go,
+        boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
     ];
     let long = scenarios![Soak:
         drives::p10_a_drive_asked_for_by_serial_is_erased_between_two_pods,
-        boots::p2_after_a_power_cut_a_pod_gets_the_same_hardware_or_none,
         changes::p7_a_change_to_a_held_unit_waits_for_its_pod_and_can_be_cancelled,
         package::p9_give_back_and_removal_leave_the_host_as_it_was,
         passthrough::a_scheduled_pod_opens_its_vf_and_sees_no_other_group,
