@@ -56,8 +56,7 @@ impl Files {
 
     /// Sorted.
     pub(super) fn names(&self, dir: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.path(dir)).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).sorted().collect()
+        names_in(&self.path(dir))
     }
 
     pub(super) fn pid_of(&self, program: &str) -> Option<u32> {
@@ -76,6 +75,12 @@ impl Files {
         let output = Command::new(path).arg("--version").stdin(Stdio::null()).output().ok()?;
         String::from_utf8_lossy(&output.stdout).lines().find(|line| version(line).is_some()).map(String::from)
     }
+}
+
+/// Sorted. The path is taken as it is, under no root.
+pub(super) fn names_in(dir: &Path) -> Vec<String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).sorted().collect()
 }
 
 pub(super) type Version = (u32, u32);
