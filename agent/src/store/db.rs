@@ -10,6 +10,7 @@ use pcie_agent_api::files::check_size;
 use sled::IVec;
 
 use super::Rows;
+use super::paths::lock_soon;
 
 const SEQUENCE: &str = "#sequence";
 /// Each start reads the whole log, so it is kept short.
@@ -48,6 +49,10 @@ pub(crate) fn free_garbage() {
 impl Db {
     /// With the number of its last commit, and its rows.
     pub(super) fn open(folder: &Path) -> io::Result<(Self, u64, Rows)> {
+        // sled tries its lock only once, and that failure cannot be told from damage.
+        if let Some(log) = File::open(folder.join("db")).ok().filter(lock_soon) {
+            log.unlock()?;
+        }
         for entry in std::fs::read_dir(folder)?.flatten() {
             check_size(entry.metadata()?.len(), MAX_BYTES)?;
             // A snapshot that was being written when the last agent died would be taken for the newest.

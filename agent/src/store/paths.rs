@@ -51,9 +51,11 @@ impl FolderLock {
         let open =
             DirBuilder::new().recursive(true).mode(0o750).create(folder).and_then(|()| File::open(folder));
         let file = open.map_err(|source| Error::Folder { path: folder.to_owned(), source })?;
-        // An agent that was just killed may not be quite gone.
-        let mut tries =
-            (0..200).map(|_| file.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))));
-        if tries.any(|tried| tried.is_ok()) { Ok(Self(file)) } else { Err(Error::Taken(folder.to_owned())) }
+        if lock_soon(&file) { Ok(Self(file)) } else { Err(Error::Taken(folder.to_owned())) }
     }
+}
+
+/// Waits for up to 2 s, since an agent that was just killed, or a child that it had forked, may not be quite gone.
+pub(super) fn lock_soon(file: &File) -> bool {
+    (0..200).any(|_| file.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(10))).is_ok())
 }

@@ -127,6 +127,22 @@ fn p8_a_commit_that_the_copy_lacks_is_found_in_sled() {
 }
 
 #[test]
+fn p8_a_lock_on_the_database_that_outlasts_the_last_agent_is_no_damage() {
+    let home = with_database(FORMAT);
+    let (mut store, mut state, _) = open(&home).unwrap();
+    assert!(add_tenure(&mut store, &mut state, 41));
+    drop(store);
+    let log = std::fs::File::open(paths(&home).db().join("db")).unwrap();
+    log.lock().unwrap();
+    std::thread::spawn(move || {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        drop(log);
+    });
+    let (_, state, integrity) = open(&home).unwrap();
+    assert_eq!((last_tenure(&state), integrity), (41, Integrity::Whole));
+}
+
+#[test]
 fn p8_a_database_that_is_behind_an_exact_copy_does_not_outlast_a_commit() {
     let home = with_database(FORMAT);
     let (store, ..) = open(&home).unwrap();
