@@ -170,7 +170,7 @@ pub(crate) struct UnitRecord {
     /// A kubelet, or with DRA the scheduler, may hand it out.
     #[serde(default, skip_serializing_if = "unset")]
     pub(crate) offered: bool,
-    /// It may have a holder from before the agent knew it.
+    /// It may have a holder from before the agent knew it, or one that damaged records have lost.
     #[serde(default, skip_serializing_if = "unset")]
     pub(crate) inherited: bool,
     /// The host's own nodes have been given to the rule's `owner`.

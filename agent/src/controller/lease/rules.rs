@@ -71,6 +71,14 @@ impl<'a> Situation<'a> {
                 (None, None) => Next::Rest,
             };
         };
+        // A lease from a lagging copy may have a successor that runs already. One that has yet to start will ask.
+        if self.unit.inherited
+            && self.request.is_none()
+            && (self.dropped || !lease.stage.is_held())
+            && let Some((_, serve)) = self.unit.assignment.pool()
+        {
+            return Next::Wait(Wait::Report(serve), None);
+        }
         match self.request {
             _ if lease.stage.is_cleaning() => self.clean_up(lease),
             _ if lease.stage == Stage::Unprepared => self.await_exit(lease),
@@ -191,8 +199,10 @@ impl<'a> Situation<'a> {
             && self.unit.assignment.is_pool(&lease.resource, lease.tenant.serve());
         match (self.readiness, self.full_check) {
             (Readiness::Repairing(why), _) => Next::Wait(Wait::Repair(why.clone()), None),
-            (Readiness::Ready, _) if self.hook_due(lease) => Next::Hook(HookKind::Release),
-            (Readiness::Ready, None) if resets => Next::Check(Depth::Pods),
+            (Readiness::Ready, None) if resets || self.hook_due(lease) => Next::Check(Depth::Pods),
+            (Readiness::Ready, Some(usage)) if self.hook_due(lease) => {
+                self.still_taken(lease, usage).unwrap_or(Next::Hook(HookKind::Release))
+            }
             (Readiness::Ready, Some(usage)) if resets && usage.inventory_is_stale => {
                 Next::Wait(Wait::Scan, Some(Depth::Pods))
             }

@@ -136,7 +136,22 @@ fn p3_a_release_hook_never_runs_under_the_next_pods_sandbox() {
     let case = |stage| Case { usage: open_in(Some("b")), ..Case::at(stage) };
     case(Stage::Preparing).expect(Some(pod("b")), Next::Enter(Stage::ReleaseHookDue));
     case(Stage::Preparing).with_hooks().expect(Some(pod("b")), Next::Refuse(Reason::OpenedBeforeRelease));
+    case(Stage::ReleaseHookDue)
+        .with_hooks()
+        .expect(Some(pod("b")), Next::Refuse(Reason::OpenedBeforeRelease));
     case(Stage::ResetDue).with_hooks().expect(Some(pod("b")), Next::End(Ending::Dirty));
+}
+
+#[test]
+fn p3_a_lease_from_a_lagging_copy_ends_only_for_a_request_or_once_the_unit_is_shown_free() {
+    let mut case = Case::at(Stage::Active(BootId::default()));
+    case.unit.inherited = true;
+    case.expect(None, Next::Rest);
+    case.dropped = true;
+    case.expect(None, Next::Wait(Wait::Report(Serve::DevicePlugin), None));
+    case.expect(Some(pod("b")), Next::Enter(Stage::ReleaseHookDue));
+    case.unit.inherited = false;
+    case.expect(None, Next::Enter(Stage::ReleaseHookDue));
 }
 
 #[test]

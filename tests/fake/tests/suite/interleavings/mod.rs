@@ -10,6 +10,7 @@ mod witness;
 mod world;
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestError, TestRunner};
@@ -18,7 +19,7 @@ use self::hardware::Hardware;
 use self::steps::Step;
 use self::witness::Tally;
 use self::world::{Sabotage, World};
-use crate::support::{announce, rounds};
+use crate::support::{A, announce, rounds, uid};
 
 /// A broken promise, in words.
 type Verdict = Result<(), String>;
@@ -79,8 +80,44 @@ fn p3_a_release_waits_for_hardware_that_a_boot_could_not_set_up_at_the_first_tri
         let running = [Admit { unit, two: false, heard: true }, PreStart(0), Flow];
         let outage = [Reboot { swap: false }, Start(u8::MAX), Break(3), Delete(0)];
         let tries = [Flow, Wait(3000)].repeat(5);
-        running.into_iter().chain(outage).chain(tries).try_for_each(|step| world.take(step)).unwrap();
+        world.take_all(running.into_iter().chain(outage).chain(tries));
         world.end().unwrap();
+    }
+}
+
+/// Gives the stage that the copy has for the first pod's lease, if it still has that lease.
+fn lose_the_database_after_a_hand_over(copied_after_moves: usize, keeps_it_open: bool) -> Option<String> {
+    use Step::*;
+    let mut world = World::new(Hardware::Vfs, None);
+    let (folder, restart) = (world.outage.state_dir(), Start(u8::MAX));
+    let next_pod = [Admit { unit: 0, two: false, heard: true }, PreStart(0)];
+    world.take_all(next_pod.into_iter().chain([Flow, Delete(0)]).chain(next_pod));
+    // A start brings the copy up to date.
+    world.take_all([Agent { moves: 1, seed: 0 }].repeat(copied_after_moves));
+    world.take_all([Crash, restart]);
+    let copy = std::fs::read(folder.join("state.json")).unwrap();
+    world.take_all([Flow, PreStart(0), Flow].into_iter().chain((!keeps_it_open).then_some(Toggle(0))));
+    assert!(world.cluster.pods[1].process.is_some() && world.cluster.pods[1].is_on(A));
+
+    world.take_all([Crash]);
+    std::fs::remove_dir_all(folder.join("sled")).unwrap();
+    std::fs::write(folder.join("state.json"), &copy).unwrap();
+    world.take_all([restart].into_iter().chain([Flow, Wait(3000)].repeat(3)));
+    world.end().unwrap();
+
+    let copy: serde_json::Value = serde_json::from_slice(&copy).unwrap();
+    let lease = &copy["records"][format!("unit/{A}")]["record"]["lease"];
+    (lease["tenant"]["uid"] == uid(0)).then(|| lease["stage"].as_str().unwrap_or("active").to_owned())
+}
+
+#[test]
+fn p3_a_lease_from_a_lagging_copy_is_not_cleaned_up_under_the_next_pod() {
+    for keeps_it_open in [true, false] {
+        let stages = (0..).map_while(|moves| lose_the_database_after_a_hand_over(moves, keeps_it_open));
+        assert_eq!(
+            BTreeSet::from_iter(stages.take(40)),
+            ["active", "release_hook_due", "reset_due"].map(String::from).into()
+        );
     }
 }
 

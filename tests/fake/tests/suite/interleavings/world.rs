@@ -143,6 +143,11 @@ impl World {
         Ok(())
     }
 
+    #[track_caller]
+    pub(super) fn take_all(&mut self, steps: impl IntoIterator<Item = Step>) {
+        steps.into_iter().try_for_each(|step| self.take(step)).unwrap();
+    }
+
     /// False if it had nothing to do.
     fn move_agent(&mut self, pick: usize) -> Result<bool, String> {
         let Some(agent) = &mut self.agent else { return Ok(false) };
