@@ -81,9 +81,23 @@ impl JobKind {
     /// After the other errors, a device is quarantined or a container refused.
     pub(crate) fn is_retried_after(&self, error: &JobError) -> bool {
         match (self, error) {
-            (_, JobError::Outdated | JobError::InUse(..)) => true,
+            _ if error.is_harmless() => true,
             (_, JobError::Stuck(_)) | (Self::Take(..), JobError::UndoFailed { .. }) => false,
             _ => !(self.is_reset() || matches!(self, Self::GiveBack(_) | Self::Hook(..) | Self::Erase(..))),
+        }
+    }
+
+    /// Whether only a record from before it tells a later agent that it has to be undone or finished.
+    pub(crate) fn needs_record(&self) -> bool {
+        use JobKind::*;
+        match self {
+            Take(..) | SetVfs(..) | SetLink(_) | ConfigureVfs(_) | MakeSlice(_) | SetOwner(..) => true,
+            Rebind(_) | ResetUnbound(_) => true,
+            // These go by records that are stored already.
+            GiveBack(_) | FinishVfs(_) | RemoveSlice | RemakeSlice(_) | Erase(..) => false,
+            // These leave nothing to undo, or nothing that the agent could.
+            ReadOverrides(_) | CheckHostUse | Inspect { .. } | Probe(_) => false,
+            NvmeVfs(_) | Reset(_) | ResetBus(_) | Hook(..) => false,
         }
     }
 
@@ -132,6 +146,11 @@ pub(crate) struct Hook {
 }
 
 pub(crate) type JobResult = Result<JobOutput, JobError>;
+
+/// Whether a job that unbinds a host driver for a moment has left the function on it.
+pub(crate) fn leaves_it_bound(result: &JobResult) -> bool {
+    matches!(result, Ok(_) | Err(JobError::InUse(..) | JobError::Failed(Cause::NotStored)))
+}
 
 #[derive(Debug)]
 pub(crate) enum JobOutput {

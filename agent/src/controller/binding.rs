@@ -22,7 +22,7 @@ use super::jobs::Attempt;
 use super::pf::Pfs;
 use crate::desired::Verdict;
 use crate::device::{Objection, Readiness, Restore, check_take, is_on_its_driver};
-use crate::job::{Job, JobKind, JobOutput, JobResult};
+use crate::job::{Job, JobKind, JobOutput, JobResult, leaves_it_bound};
 use crate::model::*;
 
 /// A process that has had a disk open for this long is using it, and no longer just probing it.
@@ -349,7 +349,7 @@ pub(crate) fn on_job_finished(cx: &mut Context<'_>, job: &Job, result: &JobResul
                 cx.records.functions.edit(*address, |record| record.original = Some(original));
             }
         }
-        (JobKind::Rebind(restore), Ok(_) | Err(JobError::InUse(..))) => {
+        (JobKind::Rebind(restore), _) if leaves_it_bound(result) => {
             cx.records.functions.edit(restore.address, |record| {
                 (record.original, record.moving) = (None, false);
                 record.configured.iter_mut().for_each(|it| it.needs_rebind &= result.is_err());

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::handle::ReconcilerHandle;
 use super::messages::{Batch, Input, Purpose};
-use crate::job::{Job, JobKind};
+use crate::job::Job;
 use crate::model::{Cause, JobError, Moment, Occurrence, ProblemKind, Reason, RequestError, UnitId};
 use crate::offer::Offer;
 use crate::publish::Files;
@@ -118,9 +118,8 @@ impl Committer {
                 (_, Some(rule)) => tracing::warn!("{rule}: {problem}"),
             }
         }
-        let needs_record =
-            |job: &Arc<Job>| !stored && matches!(job.kind, JobKind::Take(..) | JobKind::SetVfs(..));
-        let (refused, jobs): (Vec<_>, _) = batch.jobs.into_iter().partition(needs_record);
+        let (refused, jobs): (Vec<_>, _) =
+            batch.jobs.into_iter().partition(|job| !stored && job.kind.needs_record());
         for job in refused {
             self.handle.input(Input::Finished(job, Err(JobError::Failed(Cause::NotStored))));
         }

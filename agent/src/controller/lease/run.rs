@@ -9,7 +9,7 @@ use super::rules::{Ending, Next, Situation};
 use crate::controller::Context;
 use crate::controller::jobs::Attempt;
 use crate::device::{Obstacle, Readiness, ResetPlan};
-use crate::job::{Hook, Job, JobKind, JobResult};
+use crate::job::{Hook, Job, JobKind, JobResult, leaves_it_bound};
 use crate::model::*;
 
 /// How long the end of a lease may be held up before that is a problem.
@@ -241,7 +241,7 @@ pub(crate) fn on_job_finished(
     result: &JobResult,
 ) -> Option<(UnitId, RequestError)> {
     let (address, boot) = (job.touches[0], cx.boot());
-    if let (JobKind::ResetUnbound(_), Ok(_) | Err(JobError::InUse(..))) = (&job.kind, result) {
+    if matches!(job.kind, JobKind::ResetUnbound(_)) && leaves_it_bound(result) {
         cx.records.functions.edit(address, |record| (record.original, record.moving) = (None, false));
     }
     let (id, unit) = cx.unit_at(address)?;
@@ -254,7 +254,8 @@ pub(crate) fn on_job_finished(
         cx.records.edit_lease(id, |lease| note_step(lease, step));
     }
     let reset_state = match (step, result) {
-        (_, Err(JobError::Outdated | JobError::InUse(..) | JobError::Stuck(_))) => None,
+        (_, Err(JobError::Stuck(_))) => None,
+        (_, Err(error)) if error.is_harmless() => None,
         (_, Err(error)) if error.forbids_bus_reset() => {
             cx.records.functions.edit(address, |record| record.no_bus_reset = Some(boot));
             None

@@ -40,18 +40,12 @@ fn wait_for_a_fault(node: &Node) {
 
 #[test]
 fn p3_no_container_starts_on_a_lease_that_is_stored_nowhere() {
-    let mut node = Node::new([Device::accelerator(A)], &accelerators());
-    // Each file is written under this name first, so a folder there makes its writes fail.
-    let drafts = [format!("{STATE}/.state.json.new"), "run/pcie-agent/.state.json.new".into()];
-    node = node.with_agent();
-    node.kill_agent();
-    node.kernel.remove(&format!("{STATE}/sled"));
-    drafts.iter().for_each(|draft| node.kernel.write(&format!("{draft}/in-the-way"), ""));
-    node.start_agent();
+    let mut node = Node::new([Device::accelerator(A)], &accelerators()).with_agent();
+    node.start_agent_with_no_store();
     for _attempt in 0..2 {
         assert_mentions(node.prepare(1, &[A]).unwrap_err().message(), &["cannot be stored"]);
     }
-    node.kernel.remove(&drafts[1]);
+    node.repair_store(&[FALLBACK]);
     node.prepare(1, &[A]).unwrap();
     node.start_agent();
     assert_eq!(node.lessee(A), Some(uid(1)));

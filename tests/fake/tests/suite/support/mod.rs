@@ -11,7 +11,7 @@ mod runtime;
 use std::io::Write;
 
 pub(crate) use capture::Capture;
-pub(crate) use node::{CONFIG, Node, STATE};
+pub(crate) use node::{CONFIG, FALLBACK, Node, STATE};
 pub(crate) use process::Daemon;
 pub(crate) use protocol::{tenant, uid};
 pub(crate) use runtime::Container;

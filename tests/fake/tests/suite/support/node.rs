@@ -11,6 +11,7 @@ use super::Daemon;
 
 pub(crate) const CONFIG: &str = "etc/pcie-agent/config.toml";
 pub(crate) const STATE: &str = "var/lib/pcie-agent";
+pub(crate) const FALLBACK: &str = "run/pcie-agent";
 
 /// When dropped, it fails the test if a device in use was unbound, reset or destroyed. A test that
 /// fails prints the logs and the ops.
@@ -94,6 +95,22 @@ impl Node {
             assert!(!self.agent_has_ended(), "the agent has ended");
             self.call(async |agent| agent.get_status(Empty {}).await).is_ok()
         });
+    }
+
+    /// The agent reads the copy of its records, and then neither the disk nor `/run` takes a write.
+    pub(crate) fn start_agent_with_no_store(&mut self) {
+        self.kill_agent();
+        self.kernel.remove(&format!("{STATE}/sled"));
+        // Each file is written under this name first, so a folder there makes its writes fail.
+        for folder in [STATE, FALLBACK] {
+            self.kernel.write(&format!("{folder}/.state.json.new/in-the-way"), "");
+        }
+        self.start_agent();
+    }
+
+    /// These folders take writes again.
+    pub(crate) fn repair_store(&self, folders: &[&str]) {
+        folders.iter().for_each(|folder| self.kernel.remove(&format!("{folder}/.state.json.new")));
     }
 
     /// SIGKILL, for its workers too.

@@ -65,6 +65,20 @@ impl Change {
         Self::of_pf("VF removal", vfs(1), String::new())
     }
 
+    pub(super) fn mtu() -> Self {
+        Self::of_pf("MTU", sriov(0), sriov(0) + "pf = { mtu = 9000 }\n")
+    }
+
+    pub(super) fn vf_settings() -> Self {
+        let devices = vec![Device::nic(A, "ens1").with_sriov(4)];
+        Self {
+            name: "VF settings",
+            devices,
+            before: sriov(1),
+            after: Some(sriov(1) + "vf = { vlan = 100 }\n"),
+        }
+    }
+
     fn of_slices(
         name: &'static str,
         interface: SliceInterface,
@@ -84,6 +98,10 @@ impl Change {
             String::new(),
             Some(vgpus("NVIDIA L40S-12Q", "max")),
         )
+    }
+
+    pub(super) fn mdev_creation() -> Self {
+        Self::of_slices("mdev creation", SliceInterface::Mdev, String::new(), Some(vgpus("nvidia-1152", "1")))
     }
 
     pub(super) fn slice_type() -> Self {

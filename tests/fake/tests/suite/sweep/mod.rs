@@ -5,5 +5,6 @@ mod crashes;
 mod errors;
 mod gpu_release;
 mod release;
+mod unstored;
 
 pub(crate) use crashes::kill_at;
