@@ -9,7 +9,7 @@ use pcie_vfio::{Address, GroupId};
 use tokio::sync::oneshot;
 
 use crate::config::{Config, Source};
-use crate::job::{Job, JobId, JobResult};
+use crate::job::{Job, JobId, JobKind, JobResult};
 use crate::model::*;
 use crate::observe::ScanScope;
 use crate::offer::Offer;
@@ -83,6 +83,12 @@ pub(super) enum Purpose {
 }
 
 impl Batch {
+    /// Whether it lets a container start, or runs the `prepare` hook for one.
+    pub(super) fn starts_a_holder(&self) -> bool {
+        self.answers.iter().any(|answer| matches!(answer, (_, Purpose::Container(_), Ok(_))))
+            || self.jobs.iter().any(|job| matches!(job.kind, JobKind::Hook(HookKind::Prepare, _)))
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         let Self { changes, published, jobs, answers, snapshots, events, new_problems } = self;
         let lengths =

@@ -117,6 +117,13 @@ impl Store {
         }
     }
 
+    /// Has every commit so far outlive damage to the database. Without one, the fallback has them all.
+    pub(crate) fn catch_up(&mut self) {
+        if self.db.is_some() {
+            self.sync();
+        }
+    }
+
     fn write_copy(&mut self) {
         self.due = None;
         let live = self.rows.iter().map(|(key, value)| (key.len() + value.len()) as u64).sum();

@@ -1,4 +1,4 @@
-//! Seeded interleavings of pods, reloads, reports, crashes and reboots, around the real reconciler,
+//! Seeded interleavings of pods, reloads, reports, crashes, damage and reboots, around the real reconciler,
 //! store, scanner and jobs. The kubelet and the shim are models, and the kernel is the fake.
 
 mod cluster;

@@ -1,4 +1,4 @@
-//! Makes the agent's writes fail, by a folder where it would put a file's draft.
+//! Faults of the store. A write fails by a folder where the agent would put the file's draft.
 
 use std::fs;
 use std::path::PathBuf;
@@ -25,6 +25,11 @@ impl Outage {
 
     pub(super) fn records_are_on_disk(&self) -> bool {
         !self.is_on() && !self.kernel.path("run/pcie-agent/state.json").exists()
+    }
+
+    /// False if there is none, or if it may have records that no other place would take.
+    pub(super) fn lose_database(&self) -> bool {
+        !self.is_on() && fs::remove_dir_all(self.state_dir().join("sled")).is_ok()
     }
 
     pub(super) fn begin(&mut self, places: u8) {

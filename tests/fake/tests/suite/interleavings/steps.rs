@@ -42,6 +42,8 @@ pub(super) enum Step {
     Delete(usize),
     ForceDelete(usize),
     Crash,
+    /// The agent dies after so many more moves, and its database with it. The copy is left as it was.
+    Damage(u8),
     /// The agent is to die in a job, after so many more ops.
     Doom(u8),
     /// Writes fail in each place whose bit is set: the state folder, the fallback in /run, the CDI folder.
@@ -106,6 +108,7 @@ fn story() -> impl Strategy<Value = Vec<Step>> {
                 1 => (0..2_u8, end()).prop_map(move |(ops, end)| vec![Step::Doom(ops), end, Step::Flow, restart]),
                 1 => (pick(), admit()).prop_map(|(config, admit)| vec![Step::Reload(config), admit]),
                 2 => (1..8_u8, prop_oneof![end(), pick().prop_map(Step::Reload), admit()], start()).prop_map(|(places, event, start)| vec![Step::Break(places), event, start, Step::Repair]),
+        2 => (end(), admit(), start(), 0..40_u8).prop_map(move |(end, admit, start, moves)| vec![end, admit, start, Step::Damage(moves), restart]),
         1 => pick().prop_map(move |pod| vec![Step::Exit(pod), Step::StopKubelet, Step::Flow, restart]),
     4 => (stop, 0..8_u8).prop_map(move |(stop, first)| vec![stop, Step::Start(first), restart]),
                 1 => (rarely(), start()).prop_map(move |(swap, start)| vec![Step::Reboot { swap }, restart, Step::Flow, start]),
@@ -115,7 +118,7 @@ fn story() -> impl Strategy<Value = Vec<Step>> {
 /// Stories that overlap: each event is put off by a random time, and followed by some progress.
 pub(super) fn sequence() -> impl Strategy<Value = Vec<Step>> {
     let timing = (0..20_usize, prop::collection::vec(progress(), 0..3));
-    prop::collection::vec((story(), prop::collection::vec(timing, 4)), 1..14).prop_map(|stories| {
+    prop::collection::vec((story(), prop::collection::vec(timing, 5)), 1..14).prop_map(|stories| {
         // Most of what can go wrong needs a pod that has been running.
         let first =
             [Step::Admit { unit: stories.len(), two: false, heard: true }, Step::PreStart(0), Step::Flow];

@@ -30,6 +30,7 @@ const THROUGH_COMPANION: &str = "starts through a companion";
 pub(super) const LINGERING: &str = "PreStarts behind a force-deleted pod";
 pub(super) const DURING_OUTAGE: &str = "PreStarts while writes fail";
 pub(super) const CRASHES_IN_JOBS: &str = "crashes in a job";
+pub(super) const DATABASES_LOST: &str = "databases lost";
 
 impl Tally {
     pub(super) fn count(&mut self, case: &'static str, met: bool) {
@@ -42,9 +43,9 @@ impl Tally {
 
     pub(super) fn assert_each_at_least(&self, least: u64) {
         let of_gpus = [BUS_RESETS, SLICES_REMOVED, THROUGH_COMPANION];
-        let general =
-            [HAND_OVERS, RESTARTS, AFTER_REBOOT, WITHDRAWALS, LINGERING, CRASHES_IN_JOBS, DURING_OUTAGE];
-        for case in general.into_iter().chain(of_gpus) {
+        let of_faults = [CRASHES_IN_JOBS, DURING_OUTAGE, DATABASES_LOST];
+        let general = [HAND_OVERS, RESTARTS, AFTER_REBOOT, WITHDRAWALS, LINGERING];
+        for case in general.into_iter().chain(of_faults).chain(of_gpus) {
             assert!(self.0.get(case) >= Some(&least), "too few {case}: {self}");
         }
     }

@@ -15,7 +15,7 @@ use super::cluster::Cluster;
 use super::hardware::{EVERYTHING, Hardware};
 use super::outage::Outage;
 use super::steps::{Step, choose};
-use super::witness::{CRASHES_IN_JOBS, DURING_OUTAGE, Effect, LINGERING, Witness};
+use super::witness::{CRASHES_IN_JOBS, DATABASES_LOST, DURING_OUTAGE, Effect, LINGERING, Witness};
 use crate::support::*;
 
 /// A rule of the design, broken from outside the agent.
@@ -125,6 +125,11 @@ impl World {
                 }
             }
             Step::Crash => self.crash(),
+            Step::Damage(moves) => {
+                (0..moves).try_for_each(|_| self.move_agent(0).map(drop))?;
+                self.crash();
+                self.witness.tally.count(DATABASES_LOST, self.outage.lose_database());
+            }
             Step::Break(places) => self.outage.begin(places),
             Step::Repair => self.outage.end(),
             Step::Doom(after_ops) => {
