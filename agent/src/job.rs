@@ -91,13 +91,15 @@ impl JobKind {
     pub(crate) fn needs_record(&self) -> bool {
         use JobKind::*;
         match self {
-            Take(..) | SetVfs(..) | SetLink(_) | ConfigureVfs(_) | MakeSlice(_) | SetOwner(..) => true,
-            Rebind(_) | ResetUnbound(_) => true,
+            Take(..) | SetVfs(..) | SetLink(_) | ConfigureVfs(_) | MakeSlice(_) => true,
+            Rebind(_) | ResetUnbound(_) | Hook(HookKind::Prepare, _) => true,
+            SetOwner(_, owner) => *owner != Owner::default(),
             // These go by records that are stored already.
             GiveBack(_) | FinishVfs(_) | RemoveSlice | RemakeSlice(_) | Erase(..) => false,
+            Hook(HookKind::Release, _) => false,
             // These leave nothing to undo, or nothing that the agent could.
             ReadOverrides(_) | CheckHostUse | Inspect { .. } | Probe(_) => false,
-            NvmeVfs(_) | Reset(_) | ResetBus(_) | Hook(..) => false,
+            NvmeVfs(_) | Reset(_) | ResetBus(_) => false,
         }
     }
 

@@ -23,7 +23,7 @@ use crate::controller::{jobs::Jobs, node_owner::NodeOwners, requests::Requests};
 use crate::controller::{usage::UsageChecks, vf_settings::VfConfigs};
 use crate::desired::{self, Desired};
 use crate::device::{self, Host, Obstacle, Readiness};
-use crate::job::{Job, JobKind, JobOutput, JobResult};
+use crate::job::{Job, JobKind, JobOutput, JobResult, VfResult};
 use crate::model::*;
 
 /// A unit that comes or goes opens the way for more, so a pass has several rounds.
@@ -196,7 +196,7 @@ impl Controllers {
         let readiness =
             device::readiness(cx.host(), cx.health, unit, &cx.settings(unit), expected_vfs, given);
         let offline = || self.pfs.nvme.fault(cx, unit.functions[0].vf?);
-        let lacks = || self.vf_configs.failure(unit.primary()).map(Readiness::Broken).or_else(offline);
+        let lacks = || self.vf_configs.fault(unit.primary()).or_else(offline);
         (readiness == Readiness::Ready).then(lacks).flatten().unwrap_or(readiness)
     }
 }
@@ -411,12 +411,17 @@ impl Planner {
         for id in job.touches.iter().filter_map(|at| cx.desired.unit_of.get(at)) {
             cx.usage.invalidate(*id, cx.now);
         }
-        let result = match (&job.kind, result) {
-            (JobKind::ConfigureVfs(vfs), Ok(JobOutput::Vfs(results))) => {
-                own.vf_configs.on_job_done(cx, vfs, results)
-            }
-            (_, result) => result,
-        };
+        let result =
+            match (&job.kind, result) {
+                (JobKind::ConfigureVfs(vfs), Ok(JobOutput::Vfs(results))) => {
+                    own.vf_configs.on_job_done(cx, vfs, results)
+                }
+                // Such a VF must no more be offered than one whose driver has refused.
+                (JobKind::ConfigureVfs(vfs), Err(error)) if error.is_unstored() => own
+                    .vf_configs
+                    .on_job_done(cx, vfs, vfs.iter().map(|_| VfResult::Failed(Cause::NotStored)).collect()),
+                (_, result) => result,
+            };
         match &result {
             Ok(JobOutput::Overrides(_) | JobOutput::Probed(_)) => {}
             Ok(output) if job.is_news(output) => {

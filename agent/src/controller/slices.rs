@@ -12,14 +12,14 @@
 //! first those with a lease, then those that it has had, and last those of `count = "max"`.
 //! While a job or a worker is at a slice, it is `Busy`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
 use pcie_vfio::{Address, Parent};
 
 use super::Context;
-use super::jobs::Jobs;
+use super::jobs::{Attempt, Jobs};
 use super::vf_users::held_whole;
 use crate::config::{Config, SliceCount};
 use crate::device::replacement;
@@ -63,10 +63,13 @@ impl SliceState {
     }
 }
 
+/// The cards at which a slice has its turn, and what the others wait for if that turn is held up.
+type BusyCards = BTreeMap<Parent, Option<Wait>>;
+
 pub(crate) fn step(cx: &mut Context<'_>) {
     let at_work = cx.jobs.running().filter(|job| job.kind.changes_slice());
-    let mut busy_cards = BTreeSet::from_iter(
-        at_work.filter_map(|job| Some(cx.records.slices.get(&job.touches[0])?.card.clone())),
+    let mut busy_cards = BusyCards::from_iter(
+        at_work.filter_map(|job| Some((cx.records.slices.get(&job.touches[0])?.card.clone(), None))),
     );
     let (made, mut making_room) = (cx.records.slices.clone(), BTreeSet::new());
     let new = cx.desired.slices.iter().filter(|(address, _)| !made.contains_key(address));
@@ -84,7 +87,7 @@ pub(crate) fn step(cx: &mut Context<'_>) {
             |at| cx.desired.pfs.contains_key(&at) && cx.inventory.pf(at).is_some_and(|pf| pf.vfs.is_empty());
         match problem.slices_to_make().filter(|_| making_room.contains(card)) {
             Some(step) => cx.wait(step, Wait::SlicesRemoved),
-            None if busy_cards.contains(card) || card.address().is_some_and(gets_vfs) => {}
+            None if busy_cards.contains_key(card) || card.address().is_some_and(gets_vfs) => {}
             None => cx.problem(problem.clone()),
         }
     }
@@ -97,12 +100,7 @@ fn rank(config: &Config, pool: &PoolName) -> Option<(bool, usize)> {
     Some((rule.mediated.as_ref()?.count == SliceCount::Max, index))
 }
 
-fn step_slice(
-    cx: &mut Context<'_>,
-    address: Address,
-    record: &SliceRecord,
-    busy_cards: &mut BTreeSet<Parent>,
-) {
+fn step_slice(cx: &mut Context<'_>, address: Address, record: &SliceRecord, busy_cards: &mut BusyCards) {
     let unit = cx.unit_at(address);
     let leased = unit.as_ref().is_some_and(|(_, unit)| unit.lease.is_some());
     let whole = record.card.address().and_then(|card| held_whole(cx, card));
@@ -113,7 +111,7 @@ fn step_slice(
         present: cx.inventory.slice_at(address) == Some(&record.slice),
         is_unit: unit.is_some(),
         has_room: cx.inventory.room_for(&record.slice) > 0,
-        card_is_busy: busy_cards.contains(&record.card)
+        card_is_busy: busy_cards.contains_key(&record.card)
             || whole.is_some()
             || cx.busy(record.card.address()).is_some(),
     });
@@ -125,13 +123,19 @@ fn step_slice(
         SliceState::Present => cx.records.slices.put(address, record.clone()),
         SliceState::Queued => {
             let lock = record.card.address().and_then(|card| cx.lock_at(card));
-            let waiting_for = lock.map(|lock| Wait::Worker(lock.what.clone())).or(whole);
+            let stalled = busy_cards.get(&record.card).cloned().flatten();
+            let waiting_for = lock.map(|lock| Wait::Worker(lock.what.clone())).or(whole).or(stalled);
             cx.out.status.steps.push(Step { waiting_for, ..make });
         }
         SliceState::Making if !cx.backs_off(&make) => {
             cx.records.slices.put(address, record.clone());
-            busy_cards.insert(record.card.clone());
+            busy_cards.insert(record.card.clone(), None);
             cx.start(Job::new(make, JobKind::MakeSlice(record.slice.clone()), [address]));
+        }
+        // It keeps its turn, or a pool that comes later could take its room.
+        SliceState::Making if matches!(cx.attempt(&make), Attempt::Failed { error, .. } if error.is_unstored()) =>
+        {
+            busy_cards.insert(record.card.clone(), Some(Wait::Job(make.into())));
         }
         SliceState::Removing if !cx.backs_off(&remove) => {
             let idle = cx.host().expect_idle([address]);

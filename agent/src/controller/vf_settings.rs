@@ -20,6 +20,7 @@ use super::lease::Leases;
 use super::pf::Pfs;
 use super::vf_rule::{self, Wanted};
 use super::vf_users::user;
+use crate::device::Readiness;
 use crate::job::{Job, JobKind, JobOutput, JobResult, VfChange, VfResult};
 use crate::model::{Configured, JobError, Reason, Step, StepKind, Wait};
 
@@ -59,8 +60,10 @@ impl VfState {
 pub(crate) struct VfConfigs(BTreeMap<Address, JobError>);
 
 impl VfConfigs {
-    pub(crate) fn failure(&self, vf: Address) -> Option<Reason> {
-        Some(Reason::VfSettings(self.0.get(&vf)?.clone().into()))
+    pub(crate) fn fault(&self, vf: Address) -> Option<Readiness> {
+        let error = self.0.get(&vf)?;
+        let why = Reason::VfSettings(error.clone().into());
+        Some(if error.is_unstored() { Readiness::Repairing(why) } else { Readiness::Broken(why) })
     }
 
     /// Of a VF that has been made anew.

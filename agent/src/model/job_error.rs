@@ -59,7 +59,12 @@ impl JobError {
 
     /// Whether the job has ended before it touched anything, so that it can be tried any number of times.
     pub(crate) fn is_harmless(&self) -> bool {
-        self.is_refusal() || *self == Self::Failed(Cause::NotStored)
+        self.is_refusal() || self.is_unstored()
+    }
+
+    /// Whether the job was not started, since its record could not be stored.
+    pub(crate) fn is_unstored(&self) -> bool {
+        *self == Self::Failed(Cause::NotStored)
     }
 
     pub(crate) fn forbids_bus_reset(&self) -> bool {

@@ -74,12 +74,9 @@ impl Committer {
     }
 
     fn commit(&mut self, batch: Batch) -> Vec<Arc<Job>> {
-        let starts_a_holder = batch.starts_a_holder();
-        let stored = self.store.commit(batch.changes);
-        // Without its lease, a holder would get a reset at its next restart and no `release` at its end.
-        if starts_a_holder {
-            self.store.catch_up();
-        }
+        // If its lease were lost, a holder would get a reset at its next restart and no `release` at its end.
+        let needs_copy = batch.starts_a_holder();
+        let stored = self.store.commit(batch.changes) && (!needs_copy || self.store.catch_up());
         for (_, purpose, _) in &batch.answers {
             match purpose {
                 Purpose::Container(units) => self.files.verify(Some(units)),

@@ -35,7 +35,7 @@ pub(crate) struct Store {
     due: Option<Duration>,
     damage: Option<Problem>,
     disk_error: Option<String>,
-    /// The fallback has failed too, so the last commit is in memory alone.
+    /// The fallback has failed too, so no copy has the last commit.
     unsaved: bool,
     /// The format, commit number and rows that an earlier release left, until they are saved for going back.
     earlier: Option<(u32, u64, Rows)>,
@@ -95,7 +95,7 @@ impl Store {
                 if urgent {
                     self.write_copy();
                 }
-                true
+                !self.unsaved
             }
             Some(Err(error)) => self.fall_back(&error),
             None if self.disk_error.is_some() => self.write_fallback(),
@@ -118,10 +118,12 @@ impl Store {
     }
 
     /// Has every commit so far outlive damage to the database. Without one, the fallback has them all.
-    pub(crate) fn catch_up(&mut self) {
+    /// False if neither the copy nor the fallback has taken them.
+    pub(crate) fn catch_up(&mut self) -> bool {
         if self.db.is_some() {
             self.sync();
         }
+        !self.unsaved
     }
 
     fn write_copy(&mut self) {

@@ -254,6 +254,9 @@ pub(crate) fn on_job_finished(
         cx.records.edit_lease(id, |lease| note_step(lease, step));
     }
     let reset_state = match (step, result) {
+        (LeaseStep::Prepare, Err(error)) if error.is_unstored() => {
+            return Some((id, RequestError::NotStored));
+        }
         (_, Err(JobError::Stuck(_))) => None,
         (_, Err(error)) if error.is_harmless() => None,
         (_, Err(error)) if error.forbids_bus_reset() => {

@@ -191,6 +191,17 @@ fn p3_a_pod_that_was_seen_at_its_unit_is_adopted_even_before_any_report() {
 }
 
 #[test]
+fn p3_a_lease_is_in_the_copy_before_its_hook_or_its_container_starts() {
+    let node = Node::new([A, B].map(Device::accelerator), "").with_agent();
+    let copy = state(&node, "state.json");
+    let hook = format!("prepare = [\"/bin/sh\", \"-c\", 'grep -q $PCIE_POD_UID $0', {copy:?}]\n");
+    node.reload(&(pool(&at(A)) + &hook + &named_pool("example.com/plain", &at(B))));
+    node.prepare(1, &[A]).unwrap();
+    node.prepare_in("example.com/plain", 2, &[B]).unwrap();
+    assert_mentions(&fs::read_to_string(copy).unwrap(), &[&uid(2)]);
+}
+
+#[test]
 fn state_from_a_newer_format_is_refused_untouched() {
     let mut node = Node::new([Device::accelerator(A)], &accelerators()).with_agent();
     node.kill_agent();

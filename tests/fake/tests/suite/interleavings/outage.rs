@@ -27,9 +27,9 @@ impl Outage {
         !self.is_on() && !self.kernel.path("run/pcie-agent/state.json").exists()
     }
 
-    /// False if there is none, or if it may have records that no other place would take.
+    /// False if there is none.
     pub(super) fn lose_database(&self) -> bool {
-        !self.is_on() && fs::remove_dir_all(self.state_dir().join("sled")).is_ok()
+        fs::remove_dir_all(self.state_dir().join("sled")).is_ok()
     }
 
     pub(super) fn begin(&mut self, places: u8) {

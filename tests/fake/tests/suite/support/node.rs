@@ -101,11 +101,15 @@ impl Node {
     pub(crate) fn start_agent_with_no_store(&mut self) {
         self.kill_agent();
         self.kernel.remove(&format!("{STATE}/sled"));
-        // Each file is written under this name first, so a folder there makes its writes fail.
+        self.block_copies();
+        self.start_agent();
+    }
+
+    /// Each file is written under this name first, so a folder there makes its writes fail.
+    pub(crate) fn block_copies(&self) {
         for folder in [STATE, FALLBACK] {
             self.kernel.write(&format!("{folder}/.state.json.new/in-the-way"), "");
         }
-        self.start_agent();
     }
 
     /// These folders take writes again.
