@@ -23,7 +23,7 @@ use crate::controller::{jobs::Jobs, node_owner::NodeOwners, requests::Requests};
 use crate::controller::{usage::UsageChecks, vf_settings::VfConfigs};
 use crate::desired::{self, Desired};
 use crate::device::{self, Host, Obstacle, Readiness};
-use crate::job::{Job, JobKind, JobOutput, JobResult, VfResult};
+use crate::job::{Job, JobKind, JobOutput, JobResult};
 use crate::model::*;
 
 /// A unit that comes or goes opens the way for more, so a pass has several rounds.
@@ -411,17 +411,12 @@ impl Planner {
         for id in job.touches.iter().filter_map(|at| cx.desired.unit_of.get(at)) {
             cx.usage.invalidate(*id, cx.now);
         }
-        let result =
-            match (&job.kind, result) {
-                (JobKind::ConfigureVfs(vfs), Ok(JobOutput::Vfs(results))) => {
-                    own.vf_configs.on_job_done(cx, vfs, results)
-                }
-                // Such a VF must no more be offered than one whose driver has refused.
-                (JobKind::ConfigureVfs(vfs), Err(error)) if error.is_unstored() => own
-                    .vf_configs
-                    .on_job_done(cx, vfs, vfs.iter().map(|_| VfResult::Failed(Cause::NotStored)).collect()),
-                (_, result) => result,
-            };
+        let result = match (&job.kind, result) {
+            (JobKind::ConfigureVfs(vfs), Ok(JobOutput::Vfs(results))) => {
+                own.vf_configs.on_job_done(cx, vfs, results)
+            }
+            (_, result) => result,
+        };
         match &result {
             Ok(JobOutput::Overrides(_) | JobOutput::Probed(_)) => {}
             Ok(output) if job.is_news(output) => {
@@ -442,6 +437,9 @@ impl Planner {
         match job.kind {
             JobKind::ReadOverrides(_) | JobKind::Take(..) | JobKind::GiveBack(_) | JobKind::Rebind(_) => {
                 binding::on_job_finished(cx, job, &result)
+            }
+            JobKind::ConfigureVfs(ref vfs) if result.as_ref().is_err_and(JobError::is_unstored) => {
+                own.vf_configs.on_unstored(vfs)
             }
             JobKind::NvmeVfs(_) => own.pfs.nvme.on_job_finished(cx, job, &result),
             JobKind::Inspect { .. } => own.inspections.on_job_finished(cx, job, &result),

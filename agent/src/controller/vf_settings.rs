@@ -22,7 +22,7 @@ use super::vf_rule::{self, Wanted};
 use super::vf_users::user;
 use crate::device::Readiness;
 use crate::job::{Job, JobKind, JobOutput, JobResult, VfChange, VfResult};
-use crate::model::{Configured, JobError, Reason, Step, StepKind, Wait};
+use crate::model::{Cause, Configured, JobError, Reason, Step, StepKind, Wait};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum VfState {
@@ -196,6 +196,11 @@ impl VfConfigs {
             }
         }
         None
+    }
+
+    /// Such a VF must no more be offered than one whose driver has refused.
+    pub(crate) fn on_unstored(&mut self, vfs: &[VfChange]) {
+        self.0.extend(vfs.iter().map(|vf| (vf.address, JobError::Failed(Cause::NotStored))));
     }
 
     /// Turns the result for each VF into one for the job.

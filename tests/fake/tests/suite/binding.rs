@@ -205,11 +205,7 @@ fn a_bind_rule_puts_a_device_on_vfio_and_in_no_pool() {
 
 #[test]
 fn owner_gives_the_groups_node_to_that_user() {
-    // Only root can give a file away.
-    let (uid, gid) = match (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()) {
-        (0, _) => (107, 108),
-        own => own,
-    };
+    let pcie_vfio::Owner { uid, gid } = possible_owner();
     let config = format!("[[bind]]\nmatch = {{ {} }}\nowner = \"{uid}:{gid}\"", at(A));
     let node = Node::new([Device::accelerator(A)], &config).with_agent();
     wait_until("the node to have its owner", || {

@@ -58,6 +58,14 @@ pub(crate) fn vf_pool() -> String {
     pool(&format!("parent = \"{A}\""))
 }
 
+/// An owner that this process can give a file to: only root can give one away.
+pub(crate) fn possible_owner() -> pcie_vfio::Owner {
+    match (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()) {
+        (0, _) => pcie_vfio::Owner { uid: 107, gid: 108 },
+        (uid, gid) => pcie_vfio::Owner { uid, gid },
+    }
+}
+
 /// `quick` rounds, or `long` ones where `PCIE_SOAK` is set.
 pub(crate) fn rounds(quick: u64, long: u64) -> u64 {
     if std::env::var_os("PCIE_SOAK").is_some() { long } else { quick }

@@ -89,11 +89,7 @@ fn p9_a_new_owner_waits_for_its_record_and_root_does_not() {
     let gives_to = |node: &Node, wanted: Owner| {
         node.kernel.ops().iter().any(|op| matches!(op, Op::SetOwner { owner, .. } if *owner == wanted))
     };
-    // Only root can give a file away.
-    let owner = match (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw()) {
-        (0, _) => Owner { uid: 107, gid: 108 },
-        (uid, gid) => Owner { uid, gid },
-    };
+    let owner = possible_owner();
     node.settle();
     node.kernel.clear_log();
     node.configure(&format!("{config}owner = \"{}:{}\"", owner.uid, owner.gid));
@@ -115,8 +111,7 @@ fn p9_a_reset_that_unbinds_the_driver_waits_for_its_record() {
     node.prepare(1, &[A]).unwrap();
     node.kernel.clear_log();
     node.start_agent_with_no_store();
-    wait_until("the end of the lease", || {
-        node.report(&[]).unwrap();
+    node.report_all_free_until("the end of the lease", || {
         assert_eq!(node.kernel.writes(), NONE);
         node.log().contains("its undo record cannot be stored")
     });
