@@ -13,8 +13,10 @@ use crate::wait;
 use crate::witness::sysfs;
 
 const RUNS: usize = 3;
-const POD_RUNS: usize = 5;
+const POD_RUNS: u32 = 20;
 const SETTLE: Duration = Duration::from_secs(2);
+/// How often the kubelet looks at its containers. It reports a start or an end only at the next look.
+const KUBELET_TICK: Duration = Duration::from_secs(1);
 const VFS: usize = 120;
 const CONFIG: &str = "/etc/pcie-agent/config.toml";
 const CHECKPOINT: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
@@ -108,7 +110,7 @@ pub(super) fn bench_two_pfs_at_once(lab: &Lab) -> Result<()> {
 }
 
 /// From a pod's creation until the API server shows it running, and from its deletion until the next one runs.
-fn two_pods(lab: &Lab, resources: &[(&str, usize)]) -> Result<[f64; 2]> {
+fn two_pods(lab: &Lab, resources: &[(&str, usize)], pause: Duration) -> Result<[f64; 2]> {
     let start = |name: &str| {
         let mut pod = manifest(name, resources);
         // What a workload does with its device is no part of the time.
@@ -117,30 +119,35 @@ fn two_pods(lab: &Lab, resources: &[(&str, usize)]) -> Result<[f64; 2]> {
         lab.kubectl(&["wait", "pod", name, "--for=jsonpath={.status.phase}=Running", "--timeout=150s"])
             .map(|_| pod)
     };
+    std::thread::sleep(pause);
     let began = Instant::now();
     let first = start("first")?;
     let started = began.elapsed();
     // A pod that has only just started is slower to end.
-    std::thread::sleep(SETTLE);
+    std::thread::sleep(pause);
     let began = Instant::now();
     first.delete()?;
     let second = start("second")?;
     let handed_over = began.elapsed();
     second.delete()?;
     lab.await_state(&crate::machine::vf(0, 0), "free")?;
-    std::thread::sleep(SETTLE);
     Ok([started, handed_over].map(|time| time.as_secs_f64()))
 }
 
 pub(super) fn bench_pods_with_a_vf_and_without(lab: &Lab) -> Result<()> {
     lab.offer(&vf_pool(1), &[(VF, 1)])?;
-    let _warming_up = two_pods(lab, &[(VF, 1)])?;
+    let _warming_up = two_pods(lab, &[(VF, 1)], SETTLE)?;
     let (mut with, mut without) = (Vec::new(), Vec::new());
-    for _ in 0..POD_RUNS {
-        with.push(two_pods(lab, &[(VF, 1)])?);
-        without.push(two_pods(lab, &[])?);
+    for run in 0..POD_RUNS {
+        // After equal pauses, all pods of one kind would meet the tick at the same point, early or late.
+        let pause = SETTLE + KUBELET_TICK * run / POD_RUNS;
+        with.push(two_pods(lab, &[(VF, 1)], pause)?);
+        without.push(two_pods(lab, &[], pause)?);
     }
-    let of = |runs: &[[f64; 2]], which: usize| median(runs.iter().map(|run| run[which]).collect());
+    // The mean, since a median of times that lie a tick apart jumps by a whole tick.
+    let of = |runs: &[[f64; 2]], which: usize| {
+        runs.iter().map(|run| run[which]).sum::<f64>() / f64::from(POD_RUNS)
+    };
     row("a pod with a VF, from created to running", of(&with, 0), ("with none", of(&without, 0)), 1.1);
     row(
         "a pod's end to the next pod running on its unit",
